@@ -60,7 +60,7 @@ def test_the_interval_follows_the_cost(protect):
     saver = protected.training.saver
     training.run()
     saver.last_step = 1
-    for costs_s, due in (([1000.0] * 3, False), ([0.0, 1000.0], True)):
+    for costs_s, due in (([1000.0] * 3, False), ([0.0, 1000.0], False), ([0.0], True)):
         saver.snapshots.costs_s.extend(costs_s)
         assert saver.due == due
 

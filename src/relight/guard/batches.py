@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,7 +63,7 @@ class Batch:
             return None
         keys = self.keys.tolist() if hasattr(self.keys, "tolist") else self.keys
         try:
-            return [operator.index(key) for key in (keys if isinstance(keys, (list, range)) else [keys])]
+            return list(map(operator.index, keys if isinstance(keys, (list, range)) else [keys]))
         except TypeError:
             return None
 
@@ -77,17 +77,19 @@ class Batch:
         return samples[0] if samples and is_single else samples
 
     def shed(self, kept_bytes: int) -> None:
+        self.previous_leaves = {}
+        if not self.stream.from_workers and sum([leaf.nbytes for leaf in self.leaves.values()]) <= kept_bytes:
+            return
         kept = {}
-        for path, leaf in sorted(self.leaves.items(), key=lambda item: item[1].nbytes):
+        for path, leaf in sorted(self.leaves.items(), key=lambda item: item[1].nbytes) if kept_bytes >= 0 else ():
             if (kept_bytes := kept_bytes - leaf.nbytes) >= 0:
                 # A worker's tensor holds a file descriptor, and those run out.
                 kept[path] = leaf.clone() if leaf.is_cpu and leaf.is_shared() else leaf
         self.whole &= len(kept) == len(self.leaves)
-        self.leaves, self.previous_leaves = kept, {}
+        self.leaves = kept
 
 
-@dataclass(frozen=True, slots=True)
-class InHand:
+class InHand(NamedTuple):
     """The batches that an op or a loss may have come from, newest first."""
 
     likely: tuple[Batch, ...] = ()  # empty if there is no telling
@@ -98,7 +100,7 @@ class InHand:
 class Batches:
     def __init__(self) -> None:
         self._streams: weakref.WeakKeyDictionary[LoaderIterator, Stream] = weakref.WeakKeyDictionary()
-        self._recent: deque[Batch] = deque()
+        self._recent: list[Batch] = []
         self._trained_on = False
         self._training_samplers: set[int] = set()
         self._in_hand: InHand | None = None
@@ -141,7 +143,7 @@ class Batches:
     def note_update(self) -> None:
         self.note_training()
         self.current = [batch for batch in self.current if batch.stream.iterator() is not None]
-        self._recent = deque(batch for batch in self._recent if batch.stream.iterator() is not None)
+        self._recent = [batch for batch in self._recent if batch.stream.iterator() is not None]
         self._in_hand = None
         for batch in self.current:
             batch.updates += 1
@@ -149,7 +151,7 @@ class Batches:
     def forget(self, *, keep_look: bool) -> None:
         looks = [batch for batch in self.current if not (self._trained_on or batch.for_evaluation)]
         self.current = looks if keep_look else []
-        self._recent, self._in_hand = deque(self.current), None
+        self._recent, self._in_hand = list(self.current), None
 
     def around_request(self, original: Callable[[LoaderIterator], Any], iterator: LoaderIterator) -> Any:
         keys = original(iterator)
@@ -216,14 +218,15 @@ class Batches:
         self._begin(stream.waiting.popleft())
 
     def _stream(self, iterator: LoaderIterator) -> Stream:
-        if iterator not in self._streams:
+        stream = self._streams.get(iterator)
+        if stream is None:
             sampler_id, workers = id(torch_private.sampler_of(iterator)), torch_private.has_workers(iterator)
-            self._streams[iterator] = Stream(
+            stream = self._streams[iterator] = Stream(
                 iterator=weakref.ref(iterator), sampler_id=sampler_id, from_workers=workers
             )
             if torch_private.has_persistent_workers(iterator):
                 self.persistent_samplers.add(sampler_id)
-        return self._streams[iterator]
+        return stream
 
     def _begin(self, batch: Batch) -> None:
         """The script works on it from now on."""
@@ -239,11 +242,13 @@ class Batches:
         self.current, self._trained_on = [*kept, batch], False
         stream.untrained += 1
         self._recent.append(batch)
-        if len(self._recent) > _RECENT_BATCHES and (oldest := self._recent.popleft()) not in self.current:
+        if len(self._recent) > _RECENT_BATCHES and (oldest := self._recent.pop(0)) not in self.current:
             oldest.shed(-1)
 
     def _find_in_hand(self) -> InHand:
-        recent = tuple(reversed(self._recent))
+        recent = tuple(self._recent[::-1])
+        if len(self.current) == 1 and (only := self.current[0]) is self.latest and only.stream.in_doubt == 1:
+            return InHand((only,), recent, not only.updates)  # The common case of what follows.
         current = self.current[-1:] if self.current and self.current[-1].for_evaluation else self.current
         likely: list[Batch] = []
         for batch in reversed(current):

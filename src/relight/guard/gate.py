@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.guard import ranks, torch_private
@@ -14,7 +14,7 @@ from relight.guard.batches import InHand
 from relight.guard.culprit import Culprits
 from relight.guard.errors import error_for
 from relight.guard.faults import Forgiving
-from relight.guard.models import Models, parameters_of
+from relight.guard.models import Models, has_values, parameters_of
 from relight.guard.rollback import BufferBackup, OptimizerBackup
 from relight.guard.site import Site, current_site
 from relight.guard.steps import Steps
@@ -35,6 +35,7 @@ _SEVERITIES = (
 )
 _ONLY_GRADIENTS = 1
 _NAN_STEPS_UNDER_A_SCALER = 10
+_NOTHING_FOUND = Findings()
 
 
 class Gate:
@@ -62,14 +63,15 @@ class Gate:
     def note_backward(self) -> None:
         """To tell later which of the other optimizers' gradients this pass wrote to."""
         self.council.announce()
-        parameters = self._models.parameters if len(self._models.optimizers) > 1 else []
-        self._before_backward = {id(each): _mark(each) for each in parameters}
+        if len(self._models.optimizers) > 1:
+            self._before_backward = {id(each): _mark(each) for each in self._models.parameters}
 
     def judge(self, optimizer: Optimizer, *, scaled: bool = False, alone: bool = False) -> None:
         """Call when the gradients are ready. Raises to stop the run; to skip, clears them.
 
         `scaled`: a GradScaler deals with overflow. `alone`: other optimizers' gradients are not ready.
         """
+        several = len(self._models.optimizers) > 1
         self.holding_gradients.discard(optimizer)
         if scaled:
             self._under_a_scaler.add(optimizer)
@@ -78,11 +80,12 @@ class Gate:
             self.council.begin_round()
         elif not self.dropping and self._judged_already(optimizer):
             return
-        parameters = self._parameters(optimizer, scaled=scaled, alone=alone)
-        findings, incident = Findings(), None
+        with_others = several and self.window.has_backward and not alone
+        parameters = self._with_written(optimizer, scaled=scaled) if with_others else parameters_of(optimizer)
+        findings, incident = _NOTHING_FOUND, None
         with self._forgiving:
             findings = self.window.close([] if self.dropping else parameters, with_weights=self.weights.due)
-        self._judged = {id(each.grad) for each in parameters}
+        self._judged = {id(each.grad) for each in parameters} if several else set()
         if not self.dropping:
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
             worst = self._ask_the_others(optimizer, _severity(findings, scaled))
@@ -99,8 +102,12 @@ class Gate:
         if self.weights.due:
             self.last_update = current_site()
         self.weights.note_update()
-        # A script may log its gradients after the step, and would trip over None.
-        own = set(map(id, parameters_of(optimizer))) if self._cleared else ()
+        if self._cleared:
+            self._give_zeros_back(optimizer)
+
+    def _give_zeros_back(self, optimizer: Optimizer) -> None:
+        """A script may log its gradients after the step, and would trip over None."""
+        own = set(map(id, parameters_of(optimizer)))
         for parameter, gradient in self._cleared:
             if id(parameter) in own:
                 parameter.grad = gradient.detach().zero_()
@@ -123,7 +130,7 @@ class Gate:
     def spoiled_weights(self) -> Incident | None:
         """Whether weights have turned non-finite, which no skip can undo. Costs a sync."""
         every = {id(each): each for each in self._models.parameters}
-        parameters = [each for each in every.values() if _has_values(each)]
+        parameters = [each for each in every.values() if has_values(each)]
         count, since = self._steps.count, self.weights.finite_at_step
         spoiled = self.weights.newly_spoiled(parameters, count)
         return self.culprits.of_weights(count, since, self.last_update, spoiled, len(parameters)) if spoiled else None
@@ -152,16 +159,16 @@ class Gate:
         gradients = [id(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
         return nothing_new and self._judged.issuperset(gradients)
 
-    def _parameters(self, optimizer: Optimizer, *, scaled: bool, alone: bool) -> list[Tensor]:
+    def _with_written(self, optimizer: Optimizer, *, scaled: bool) -> list[Tensor]:
         """Its own, and others that the last pass wrote to, lest the first be updated by what the second finds bad."""
         found = parameters_of(optimizer)
-        for other in self._models.optimizers if self.window.has_backward and not alone else ():
+        for other in self._models.optimizers:
             if other is not optimizer:
                 written = [each for each in parameters_of(other) if _mark(each) != self._before_backward.get(id(each))]
                 if scaled or other not in self._under_a_scaler:
                     found = list({id(each): each for each in (*found, *written)}.values())
                 self.holding_gradients.update([other] * bool(written))
-        return list(filter(_has_values, found))
+        return found
 
     def _ask_the_others(self, optimizer: Optimizer, own: int) -> ranks.Worst | None:
         groups = self.council.groups(optimizer, self._models)
@@ -244,8 +251,3 @@ def _severity(findings: Findings, scaled: bool) -> int:
 def _mark(parameter: Tensor) -> tuple[int, int]:
     gradient = parameter.grad
     return (0, 0) if gradient is None else (id(gradient), torch_private.version(gradient))
-
-
-def _has_values(parameter: Tensor) -> bool:
-    is_lazy = type(parameter) is not nn.Parameter and nn.parameter.is_lazy(parameter)  # The first is quicker.
-    return not (is_lazy or parameter.is_meta)

@@ -50,25 +50,26 @@ class _Guard:
         forgiving: Forgiving,
     ) -> None:
         self._name, self._rules, self._carry_on, self._keys_left = name, rules, point.carry_on, point.keys_left
-        self._routes: dict[int, tuple[Place, Keys]] = {}  # Each operation on a set of keys takes microseconds.
+        self._routes: dict[int, tuple[Keys, bool, bool]] = {}  # Each operation on a set of keys takes microseconds.
         self._loop, self._chain, self._forgiving = loop, chain, forgiving
         self._names, self._defaults, self._written = torch_private.signature(op)
 
     @torch_private.untraced
     def kernel(self, keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
         if (raw := keys.raw_repr()) not in self._routes:
-            self._routes[raw] = torch_private.place_of(keys), keys & self._keys_left
-        chain, (place, keys) = self._chain, self._routes[raw]
-        if chain.guarded or place is Place.ELSEWHERE:
+            place = torch_private.place_of(keys)
+            self._routes[raw] = keys & self._keys_left, place is Place.CPU, place is Place.ELSEWHERE
+        chain, (keys, on_cpu, elsewhere) = self._chain, self._routes[raw]
+        if elsewhere or chain.guarded:
             return self._carry_on(keys, *args, **kwargs)
         chain.guarded = True
         try:
             # Autograd's in-place ops fill new gradients.
             may_write_state = bool(self._written) and not torch_private.in_backward()
-            if place is Place.CPU and self._loop.gate.policy == "stop" and not may_write_state:
+            if on_cpu and self._loop.gate.policy == "stop" and not may_write_state:
                 return self._run_on_cpu(keys, args, kwargs)
             with torch_private.no_torch_function():
-                return self._run_checked(keys, args, kwargs, may_write_state, on_cpu=place is Place.CPU)
+                return self._run_checked(keys, args, kwargs, may_write_state, on_cpu=on_cpu)
         finally:
             chain.guarded = False
 

@@ -32,8 +32,8 @@ def _walk(data: object, path: Path) -> Iterator[tuple[Path, Tensor]]:
 
 
 def _items(data: object) -> Iterator[tuple[object, object]]:
-    if isinstance(data, Mapping):
-        return iter(data.items())
     if isinstance(data, (list, tuple)):
         return enumerate(data)
+    if isinstance(data, (dict, Mapping)):  # The first is quicker.
+        return iter(data.items())
     return iter(getattr(data, "__dict__", {}).items())

@@ -1,7 +1,6 @@
 """What the guard has seen since the last verdict, most of it still on the device."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,15 +40,17 @@ class Ledger:
     def convict(self, scene: Scene, bound: Bound, value: Number) -> None:
         self._add(scene, bound, (), value)
 
-    def settle(self, extra: Sequence[Tensor] = ()) -> tuple[Offence | None, list[Number]]:
+    def settle(self, extra: Sequence[Tensor | float] = ()) -> tuple[Offence | None, list[Number]]:
         """Empty the ledger. Returns its first offence and the values of the `extra` scalars, read in the same sync."""
+        if not self._entries:
+            return None, read_scalars(extra)
         entries, self._entries, self._kept_bytes = self._entries, [], 0
         scalars = [*extra, *(extreme for entry in entries for extreme in entry.extremes)]
         numbers = read_scalars(scalars)
         offence = _first_offence(entries, numbers[len(extra) :])
-        if offence and not all(scalar.is_cpu for scalar in scalars):
+        if offence and (devices := {each.device for each in scalars if isinstance(each, Tensor) and not each.is_cpu}):
             # An op on a side stream may not have finished, so that its extremes were read as garbage.
-            for device in {scalar.device for scalar in scalars if not scalar.is_cpu}:
+            for device in devices:
                 torch.accelerator.synchronize(device)
             offence = _first_offence(entries, read_scalars(scalars)[len(extra) :])
         return offence, numbers[: len(extra)]
@@ -77,17 +78,20 @@ def _first_offence(entries: list[_Entry], numbers: list[Number]) -> Offence | No
     return None
 
 
-def read_scalars(scalars: Sequence[Tensor]) -> list[Number]:
+def read_scalars(scalars: Sequence[Tensor | float]) -> list[Number]:
     """The values of 0-dimensional tensors of any dtypes, exactly, with one sync for each device."""
-    numbers: list[Number] = [0] * len(scalars)
-    positions: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for position, scalar in enumerate(scalars):
-        if scalar.is_cpu:
-            numbers[position] = scalar.item()
+    numbers: list[Number] = []
+    waiting: dict[torch.device, dict[torch.dtype, dict[int, Tensor]]] = {}
+    for scalar in scalars:
+        if isinstance(scalar, float):
+            numbers.append(scalar)
+        elif scalar.is_cpu:
+            numbers.append(scalar.item())
         else:
-            positions[scalar.device][scalar.dtype].append(position)
-    for by_dtype in positions.values():
-        packed = [torch.stack([scalars[each] for each in group]).view(torch.uint8) for group in by_dtype.values()]
+            waiting.setdefault(scalar.device, {}).setdefault(scalar.dtype, {})[len(numbers)] = scalar
+            numbers.append(0)
+    for by_dtype in waiting.values():
+        packed = [torch.stack(list(group.values())).view(torch.uint8) for group in by_dtype.values()]
         pieces = torch.cat(packed).cpu().split([piece.numel() for piece in packed])
         for (dtype, group), piece in zip(by_dtype.items(), pieces, strict=True):
             for position, number in zip(group, piece.clone().view(dtype).tolist(), strict=True):

@@ -71,6 +71,7 @@ class Loop:
         self._quiet_until_node = 0
         self._lines: set[object] = set()
         self._lines_of_last_step: set[object] = set()
+        self._open_steps = 0  # calls of `step()`, one inside the other
         self._in_scaler = False
         self._scaler_stepped = False
         self._undo: ExitStack | None = None  # until the hook on a grouped reader has been added to it
@@ -284,7 +285,9 @@ class Loop:
 
     @untraced
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if optimizer_steps_under_way() > 1 or cuda.is_capturing():
+        # The stack is read only where the count may be wrong: an exception in a step skips the hook after it.
+        self._open_steps = optimizer_steps_under_way() if self._open_steps else 1
+        if self._open_steps > 1 or cuda.is_capturing():
             return None
         self._scaler_stepped = True
         self.models.add_optimizer(optimizer)  # One that was unpickled or copied has run no __init__.
@@ -329,7 +332,8 @@ class Loop:
 
     @untraced
     def _after_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if optimizer_steps_under_way() > 1 or cuda.is_capturing():
+        self._open_steps = 0 if self._open_steps == 1 else max(0, optimizer_steps_under_way() - 1)
+        if self._open_steps or cuda.is_capturing():
             return
         if self.gate.optimizer_backup:
             self._open_update(optimizer)

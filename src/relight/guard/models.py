@@ -75,17 +75,26 @@ def bare_path(model: nn.Module, path: str) -> str:
     return ".".join(kept)
 
 
+def has_values(parameter: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
+
+
 def _has_nan(parameter: Tensor) -> bool:
-    return not (nn.parameter.is_lazy(parameter) or parameter.is_meta) and bool(parameter.detach().isnan().any())
+    return has_values(parameter) and bool(parameter.detach().isnan().any())
+
+
+def _alive(references: list[weakref.ref[Instance]]) -> list[Instance]:
+    return [each for reference in references if (each := reference()) is not None]
 
 
 class Models:
     """The optimizers that have been made, and the models that a search of the heap has found."""
 
     def __init__(self) -> None:
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        self._roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-        self._with_buffers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # Plain lists, since each step reads them, and the weak containers are slow to iterate over.
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._with_buffers: list[weakref.ref[nn.Module]] = []
         self.set_aside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._searched_in_training = False
         self._search_due = False
@@ -96,23 +105,23 @@ class Models:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return list(self._optimizers)
+        return _alive(self._optimizers)
 
     @property
     def parameters(self) -> list[Tensor]:
         """Of all optimizers. One that two of them share stands twice."""
-        return [each for optimizer in self._optimizers for each in parameters_of(optimizer)]
+        return [each for optimizer in self.optimizers for each in parameters_of(optimizer)]
 
     @property
     def roots(self) -> list[nn.Module]:
-        return list(self._roots)
+        return _alive(self._roots)
 
     def any_optimizer(self) -> bool:
-        return bool(self._optimizers)
+        return bool(_alive(self._optimizers))
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = None
+        if weakref.ref(optimizer) not in self._optimizers:
+            self._optimizers = list(map(weakref.ref, [*self.optimizers, optimizer]))
             known = {id(each) for root in self.roots for each in root.parameters()}
             self._search_due |= any(id(each) not in known for each in parameters_of(optimizer))
 
@@ -120,16 +129,15 @@ class Models:
         """In a notebook, NaN weights may live on beside their successor's. They count again if they are stepped."""
         for optimizer in self.optimizers:
             if any(map(_has_nan, parameters_of(optimizer))):
-                del self._optimizers[optimizer]
+                self._optimizers.remove(weakref.ref(optimizer))
         self.set_aside.update(bare(root) for root in self.roots if any(map(_has_nan, root.parameters())))
 
     def with_buffers(self) -> list[nn.Module]:
         """Frozen models and losses among them: a forward pass changes their buffers too."""
         # A script that makes an optimizer in every step must not pay for a search in every step.
-        allowed_s = _FREE_SEARCH_S + _SEARCH_SHARE * (time.monotonic() - self._since)
-        if self._search_due and self._search_spent_s < allowed_s:
+        if self._search_due and self._search_spent_s < self._allowed_search_s():
             self.search()
-        return list(self._with_buffers)
+        return _alive(self._with_buffers)
 
     def search_once_more(self) -> None:
         """At the first update: a script may wrap its model in DDP, or make its loss, after its optimizer."""
@@ -141,8 +149,9 @@ class Models:
         started = time.monotonic()
         self._search_due = False
         found = outermost(instances_of(nn.Module))
-        self._roots = weakref.WeakKeyDictionary(dict.fromkeys(filter(has_parameters, found)))
-        self._with_buffers = weakref.WeakSet(bare(each) for each in found if next(each.buffers(), None) is not None)
+        self._roots = [weakref.ref(each) for each in found if has_parameters(each)]
+        with_buffers = dict.fromkeys(bare(each) for each in found if next(each.buffers(), None) is not None)
+        self._with_buffers = list(map(weakref.ref, with_buffers))
         self._search_spent_s += time.monotonic() - started
 
     def locate(self, calls: list[nn.Module]) -> tuple[nn.Module, str, nn.Module] | None:
@@ -160,6 +169,9 @@ class Models:
             state += self.parameters
             self._census, self._storages = census, set(map(torch_private.storage_id, state))
         return torch_private.storage_id(tensor) in self._storages
+
+    def _allowed_search_s(self) -> float:
+        return _FREE_SEARCH_S + _SEARCH_SHARE * (time.monotonic() - self._since)
 
     def _places(self, wanted: list[nn.Module], calls: list[nn.Module]) -> Iterator[tuple[nn.Module, str, nn.Module]]:
         called_first = sorted(self.roots, key=lambda root: not any(root is call for call in calls))

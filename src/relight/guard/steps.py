@@ -65,7 +65,8 @@ class Steps:
             self._leader = weakref.ref(optimizer)
         self.count += 1
         self._stepped_alone.clear()
-        self._made_since.clear()
+        if self._made_since:  # Clearing an empty one raises and catches a KeyError.
+            self._made_since.clear()
         return True
 
     def why_not_skip(self) -> str | None:

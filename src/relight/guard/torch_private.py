@@ -87,6 +87,10 @@ def interception_points(op: Op) -> list[Interception]:
     return points
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
 

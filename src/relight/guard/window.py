@@ -13,21 +13,22 @@ from relight.guard.batches import InHand
 from relight.guard.bounds import Number
 from relight.guard.graph import nodes_from
 from relight.guard.ledger import Ledger, read_scalars
+from relight.guard.models import has_values
 from relight.guard.offence import Offence
 from relight.guard.site import Site
 
 _MOST_PASSES = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Backward:
-    losses: list[Tensor]
+    losses: Sequence[Tensor | float]
     site: Site
     batches: InHand
     by_hand: bool  # `autograd.grad`: the script holds the gradients itself
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Findings:
     offence: Offence | None = None
     loss: Number | None = None  # the first that is not finite
@@ -56,8 +57,7 @@ class Window:
     def note_backward(self, outputs: Sequence[Tensor], site: Site, batches: InHand, *, by_hand: bool) -> None:
         if self._forgiven and self.offence is None:
             self.offence = _offence_behind(outputs, self._forgiven)
-        # Cloned, because the next replay of a CUDA graph overwrites its outputs.
-        losses = [] if by_hand else [each.detach().reshape(()).clone() for each in outputs if _is_loss(each)]
+        losses = [] if by_hand else [_present_value(each) for each in outputs if _is_loss(each)]
         self._passes.append(Backward(losses, site, batches, by_hand))
         del self._passes[:-_MOST_PASSES]
 
@@ -87,22 +87,24 @@ class Window:
         """Examine the window, with one sync if all is well, and start the next."""
         passes, early = self._passes, self.offence
         self._passes, self.offence, self._forgiven = [], None, []
-        losses = [(each, loss) for each in passes for loss in each.losses]
-        scales, self.loss_scale = [] if self.loss_scale is None else [self.loss_scale], None
-        with torch.no_grad():
+        losses = [loss for each in passes for loss in each.losses]
+        scale, self.loss_scale = 1.0 if self.loss_scale is None else self.loss_scale, None
+        with torch.set_grad_enabled(False):
             totals = gradients.totals([each for parameter in parameters if (each := parameter.grad) is not None])
-            weights = gradients.totals(parameters) if with_weights else []
-            offence, numbers = self.ledger.settle([*(loss for _, loss in losses), *totals, *weights, *scales])
-        scale = numbers.pop() if scales else 1
-        self.loss = sum(numbers[: len(losses)]) / scale if losses and scale else math.nan
-        of_totals, of_weights = numbers[len(losses) :][: len(totals)], numbers[len(losses) + len(totals) :]
-        weights_finite = with_weights and all(map(math.isfinite, of_weights))
+            weights = gradients.totals(filter(has_values, parameters)) if with_weights else []
+            offence, (factor, *numbers) = self.ledger.settle([scale, *losses, *totals, *weights])
+        of_losses, of_totals = numbers[: len(losses)], numbers[len(losses) :][: len(totals)]
+        self.loss = sum(of_losses) / factor if losses and factor else math.nan
+        weights_finite = with_weights and all(map(math.isfinite, numbers[-len(weights) :]))
         if early or offence:
             return Findings(offence=early or offence, weights_finite=weights_finite)
-        bad = [(each, number) for (each, _), number in zip(losses, numbers, strict=False) if not math.isfinite(number)]
+        if all(map(math.isfinite, numbers)):
+            return Findings(passes=passes, weights_finite=weights_finite)
+        owners = [each for each in passes for _ in each.losses]
+        bad = [(each, number) for each, number in zip(owners, of_losses, strict=True) if not math.isfinite(number)]
         return Findings(
             loss=bad[0][1] if bad else None,
-            spoiled=[] if all(map(math.isfinite, of_totals)) else _spoiled(parameters),
+            spoiled=[] if all(map(math.isfinite, of_totals)) else _spoiled(list(filter(has_values, parameters))),
             passes=[each for each, _ in bad] or passes,
             weights_finite=weights_finite,
         )
@@ -116,6 +118,13 @@ def _spoiled(parameters: list[Tensor]) -> list[Tensor]:
 
 def _is_loss(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.numel() == 1 and tensor.is_floating_point() and not tensor.is_meta
+
+
+def _present_value(loss: Tensor) -> Tensor | float:
+    """The script may change the loss in place, and the next replay of a CUDA graph overwrites it."""
+    if loss.is_cpu and not torch_private.in_dispatch_mode():  # A tracer would refuse to read a value.
+        return loss.item()
+    return loss.detach().reshape(()).clone()
 
 
 def _offence_behind(outputs: Sequence[Tensor], forgiven: list[tuple[Offence, range]]) -> Offence | None:

@@ -78,6 +78,8 @@ class LeakFinder:
         growths = self._floors.add(value)
         if self._search:
             return self._conclude(self._search, step) if step >= self._search.step + self._search.growth.block else None
+        if not (growths or self._second_look):
+            return None
         growth = next(
             (each for each in growths if each.rise >= _LEAST_RISE and self._is_worth_a_search(each, step)), None
         )

@@ -15,7 +15,7 @@ from relight.record.journal import Journal
 from relight.record.steps import Row, StepWriter
 
 _SHORTEST_PAUSE_S = 1.0
-_SHARE_OF_TIME = 0.002
+_SHARE_OF_TIME = 0.001
 _FIRST_STEPS = 3  # The optimizer's state and the snapshots' slots arrive in these.
 
 

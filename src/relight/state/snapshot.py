@@ -68,6 +68,11 @@ class Snapshots:
         return bool(self._writers)
 
     @property
+    def usual_cost_s(self) -> float:
+        """One stall says nothing of the next."""
+        return sorted(self.costs_s)[(len(self.costs_s) - 1) // 2] if self.costs_s else 0
+
+    @property
     def busy(self) -> bool:
         return self._copy is not None or (self._checker is not None and self._checker.is_alive())
 

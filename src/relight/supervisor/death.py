@@ -45,7 +45,8 @@ def name_batch(incident: Incident, number: int, batch: dict[str, Any]) -> bool:
     """After a crash, add the samples of the batch in hand. Returns whether that batch is of the incident's step."""
     fits = number in CRASHES and incident.step is not None and batch.get("step") == incident.step
     if fits:
-        incident.samples = batch.get("samples")
+        keys = batch.get("keys")
+        incident.samples = [keys] if isinstance(keys, int) else keys
         incident.samples_exact = False if incident.samples else None
     return fits
 

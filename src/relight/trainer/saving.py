@@ -84,7 +84,7 @@ class Saver(Observer):
         if not self.snapshots.has_slots:
             return time.monotonic() - self._last_time >= save_every_s()
         # The second comes at once: only now has the optimizer its state, and the slots their full size.
-        cost_s = min(self.snapshots.costs_s, default=0) if self.last_step else 0  # One stall says nothing of the next.
+        cost_s = self.snapshots.usual_cost_s if self.last_step else 0
         interval_s = min(cost_s / _SHARE_OF_TIME, _LONGEST_INTERVAL_S)
         return time.monotonic() - self._last_time >= interval_s and not self.snapshots.busy
 
@@ -152,7 +152,7 @@ class Saver(Observer):
         """For the supervisor, should the process crash."""
         note: dict[str, object] = {"step": self._loop.steps.count, "number": self.batch_number}
         if batch and batch.stream.in_doubt == 1:
-            note |= {"samples": batch.samples, "keys": batch.plain_keys, "loop": batch.stream.loop}
+            note["keys"], note["loop"] = batch.plain_keys, batch.stream.loop
         self.memory.note_batch(note)
 
     def device_type(self) -> str | None:
