@@ -88,6 +88,7 @@ CASES = {
     ),
     "minor compatibility": (collect_env("Tesla T4", driver="525.85.12"), "ok", None, "No kernel was run"),
     "forward compatibility": (collect_env("Tesla T4", driver="470.82.01", available=True), "ok", None, "470"),
+    "no fabric manager": ("Error 802: system not yet initialized", "driver-mismatch", None, "nvidia-fabricmanager"),
     "mismatch": ("Failed to initialize NVML: Driver/library version mismatch", "driver-mismatch", None, "reboot"),
     "cpu build": (
         collect_env("Tesla T4", os=WINDOWS, driver="552.22", **CPU),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from relight.diagnose.environment.facts import Environment, Gpu, Torch
+from relight.diagnose.environment.symptoms import NO_FABRIC_MANAGER
 from relight.diagnose.wheels.companions import made_for_another_torch
 from relight.diagnose.wheels.drivers import last_branch, oldest_driver, toolkit_driver
 from relight.diagnose.wheels.kernels import Support, capability_of, support
@@ -59,6 +60,10 @@ def _shown(environment: Environment, cause: str) -> tuple[str, ...]:
 def _driver_mismatch(environment: Environment) -> Finding | None:
     if not (shown := _shown(environment, "driver-mismatch")):
         return None
+    if NO_FABRIC_MANAGER in shown[0]:
+        guess = "On a machine with NVSwitch, nvidia-fabricmanager is probably stopped or not of the driver's version."
+        step = "Have it started, in the driver's version: `systemctl status nvidia-fabricmanager` shows why it is not."
+        return Finding(cause="driver-mismatch", lines=(*shown, guess), advice=(step,))
     advice = (
         "The driver was probably updated while it was loaded: have the machine rebooted. No torch build helps.",
         "In a container, take any cuda/compat folder off LD_LIBRARY_PATH, so that the host's libcuda is used.",

@@ -2,6 +2,8 @@
 
 import re
 
+NO_FABRIC_MANAGER = "Error 802: system not yet initialized"
+
 # Spaces and case are ignored, since terminals and web pages wrap text anywhere.
 _PHRASES = {
     "driver-mismatch": (
@@ -9,6 +11,7 @@ _PHRASES = {
         "system has unsupported display driver / cuda driver combination",
         "forward compatibility was attempted on non supported HW",
         "API mismatch: the client has the version",
+        NO_FABRIC_MANAGER,
     ),
     "cpu-only-build": ("Torch not compiled with CUDA enabled", "has no attribute '_cuda_setDevice'"),
     "driver-too-old": (
@@ -48,7 +51,6 @@ _PHRASES = {
         "'nvidia-smi' is not recognized",
         "CUDA driver initialization failed",
         "CUDA initialization: CUDA unknown error",
-        "Error 802: system not yet initialized",
     ),
     "library-mismatch": (
         "operator torchvision::nms does not exist",
