@@ -1,19 +1,50 @@
 """Acting once the script has imported a module. A script may set variables that torch reads as it is imported."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+Execute = Callable[[ModuleType], None]
 
-def when_imported(name: str, callback: Callable[[ModuleType], None], *, before: bool = False) -> Callable[[], None]:
+SLOW_MODULES = ("torch", "torch._dynamo")  # Making an optimizer imports the second, which takes as long as the first.
+
+
+def when_imported(name: str, callback: Execute, *, before: bool = False) -> Callable[[], None]:
     """Returns a function that calls the wait off. With `before`, the call comes as the import begins."""
-    watcher = _Watcher(name, callback, before)
+
+    def execute_and_call(execute: Execute, module: ModuleType) -> None:
+        for work in (call, execute) if before else (execute, call):
+            work(module)
+
+    def call(module: ModuleType) -> None:
+        if watcher in sys.meta_path:
+            watcher.leave()
+            callback(module)
+
+    watcher = _Watcher(name, execute_and_call)
     if name in sys.modules:
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, watcher)
     return watcher.leave
+
+
+def hasten_import(name: str) -> None:
+    """A fifth of torch's import is the garbage collector's, which finds next to nothing. That pays for our start."""
+
+    def execute_without_collecting(execute: Execute, module: ModuleType) -> None:
+        watcher.leave()
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            execute(module)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    sys.meta_path.insert(0, watcher := _Watcher(name, execute_without_collecting))
 
 
 def load_extension_in_ipython() -> None:
@@ -24,8 +55,8 @@ def load_extension_in_ipython() -> None:
 
 
 class _Watcher:
-    def __init__(self, name: str, callback: Callable[[ModuleType], None], before: bool) -> None:
-        self._name, self._callback, self._before = name, callback, before
+    def __init__(self, name: str, around: Callable[[Execute, ModuleType], None]) -> None:
+        self._name, self._around = name, around
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -40,17 +71,14 @@ class _Watcher:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_call(module: ModuleType) -> None:
-                for work in (self._call, execute) if self._before else (execute, self._call):
-                    work(module)
+            def watched(module: ModuleType) -> None:
+                if module.__name__ == self._name:  # One loader may serve many modules.
+                    self._around(execute, module)
+                else:
+                    execute(module)
 
-            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+            spec.loader.exec_module = watched  # type: ignore[method-assign]
         return spec
-
-    def _call(self, module: ModuleType) -> None:
-        if module.__name__ == self._name and self in sys.meta_path:
-            self.leave()
-            self._callback(module)
 
     def leave(self) -> None:
         # A new list, because the import that is under way may be looping over the old one.

@@ -13,11 +13,14 @@ from relight.record.folder import RunFolder
 from relight.record.journal import Journal
 from relight.record.launch import Launch, Program
 from relight.record.process import Process
+from relight.trainer.imports import SLOW_MODULES, hasten_import
 from relight.trainer.protection import Protection
 from relight.trainer.spare import SpareLine
 
 
 def main() -> None:
+    for name in SLOW_MODULES:
+        hasten_import(name)
     launch = Launch.from_arguments(sys.argv[1:], os.getcwd())
     spare_line = None if launch.spare_line is None else SpareLine(launch.spare_line)
     if spare_line and launch.is_spare:

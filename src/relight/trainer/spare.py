@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from relight.trainer.imports import when_imported
+from relight.supervisor.signals import PASSED_ON
+from relight.trainer.imports import SLOW_MODULES, when_imported
 
-_SLOW_MODULES = ("torch", "torch._dynamo")  # Making an optimizer imports the second, which takes as long as the first.
 _OWN_MODULE = "relight.trainer.run"
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
@@ -62,7 +62,7 @@ class SpareLine:
         self._settings: dict[str, Setting] = {}
 
     def note_imports(self) -> None:
-        for name in _SLOW_MODULES:
+        for name in SLOW_MODULES:
             when_imported(name, functools.partial(self._note, name), before=True)
 
     def ask_for_spare(self) -> None:
@@ -72,8 +72,6 @@ class SpareLine:
 
     def stand_by(self) -> None:
         """Returns once this process is to run the script. Ends it if the supervisor is gone."""
-        from relight.supervisor.attempt import PASSED_ON
-
         try:
             with self._socket.makefile("rb") as lines, _first_to_be_killed():
                 self._settings = {name: Setting(**each) for name, each in json.loads(lines.readline()).items()}

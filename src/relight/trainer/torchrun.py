@@ -18,8 +18,8 @@ import psutil
 from relight.record.folder import RunFolder
 from relight.record.journal import Journal
 from relight.record.launch import Launch, own_program
-from relight.supervisor.attempt import PASSED_ON
 from relight.supervisor.rank import LAUNCH_VARIABLE
+from relight.supervisor.signals import PASSED_ON
 from relight.trainer.exiting import die_of
 
 
