@@ -215,6 +215,24 @@ def test_the_script_outlives_the_supervisor(project):
     assert project.report()["status"] == "finished"
 
 
+def test_the_script_outlives_its_relay(project):
+    project.write("""
+        import os, sys, time
+        print(os.getpid(), flush=True)
+        while not os.path.exists("go"): time.sleep(0.01)
+        print("still here", file=sys.stderr)
+    """)
+    process = project.start([*RELIGHT, "run", "train.py"])
+    trainer = int(process.stdout.readline())
+    (relay,) = [each for each in psutil.Process(process.pid).children() if each.pid != trainer]
+    relay.kill()
+    wait_until(lambda: is_gone(relay), "the relay has ended")
+    (project.path / "go").touch()
+    assert project.finish(process).stderr == "still here\n"
+    assert project.report()["status"] == "finished"
+    assert [log.read_text() for log in project.path.glob("relight-runs/*/output.log")] == ["still here\n"]
+
+
 def test_a_run_whose_processes_all_vanished_has_failed(project):
     process = project.start([*RELIGHT, "run", project.write("import time; print(flush=True); time.sleep(600)")])
     process.stdout.readline()

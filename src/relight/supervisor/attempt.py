@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import socket
 import subprocess
@@ -16,11 +17,9 @@ from relight.record.secrets import known_secrets
 from relight.record.slots import SharedMemory
 from relight.supervisor.line import Line
 from relight.supervisor.output import Output
+from relight.supervisor.signals import PASSED_ON
 from relight.supervisor.spare import Spares, Trainer
 from relight.supervisor.watch import Watch
-
-REQUESTS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-PASSED_ON = (*REQUESTS_TO_STOP, signal.SIGQUIT)
 
 Mask = set[int | signal.Signals]
 
@@ -87,21 +86,21 @@ class Attempts:
     def _start(
         self, command: list[str], mask: Mask | None, *, is_rank: bool
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
-        def in_the_child() -> None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask or ())
+        def in_the_child(mask: Mask) -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if is_rank:  # Unwatched, it could not be ended when another rank fails.
                 die_with_parent(signal.SIGKILL)
 
         secrets = known_secrets(command)
-        outputs = [output := Output(self._log, PASSED_ON, secrets, by_line=is_rank)]
+        outputs = [output := Output(self._log, secrets, by_line=is_rank)]
         if is_rank and output.stdout is None:
-            outputs.append(Output(self._log, PASSED_ON, secrets, stream=1, by_line=True))
+            outputs.append(Output(self._log, secrets, stream=1, by_line=True))
         process = subprocess.Popen(
             command,
             stdout=outputs[1].stderr if outputs[1:] else output.stdout,
             stderr=output.stderr,
             close_fds=False,  # The script inherits descriptors such as `<(...)` arguments, as it does under python.
-            preexec_fn=None if mask is None else in_the_child,
+            preexec_fn=None if mask is None else functools.partial(in_the_child, mask),
         )
         for each in outputs:
             each.hand_over()

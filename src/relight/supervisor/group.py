@@ -19,9 +19,10 @@ from relight.record.member import Member
 from relight.record.persist import own_checkpoints
 from relight.record.slots import SharedMemory
 from relight.report.text import ending_text, not_saved_text, resume_advice, saved_text
-from relight.supervisor.attempt import REQUESTS_TO_STOP, Attempts, Ending
+from relight.supervisor.attempt import Attempts, Ending
 from relight.supervisor.death import CRASHES
 from relight.supervisor.restart import Fault
+from relight.supervisor.signals import REQUESTS_TO_STOP
 from relight.supervisor.supervise import KEEPER_WAIT_S, Supervisor
 from relight.supervisor.watch import EXIT_CODE_OF_A_HANG, abort
 

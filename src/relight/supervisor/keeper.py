@@ -25,10 +25,9 @@ from relight.record.persist import close_out, persist, persist_wanted, save_ever
 from relight.record.process import Process
 from relight.record.slots import SharedMemory
 from relight.report.text import not_saved_text, saved_text
+from relight.supervisor.signals import REQUESTS_TO_STOP
 from relight.supervisor.watch import Watch, abort, is_aborted
 
-# A batch system sends these to every process of a job, and the keeper has to outlast the trainer.
-_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _STOP_WAIT_S = 30.0
 _RANK_POLL_S = 0.2
 
@@ -42,7 +41,8 @@ def start_keeper(journal: Journal, memory: SharedMemory, line: int | None = None
     duty["parent"] = vars(Process.with_id(os.getppid())) if journal.member and line is None else None
     python = own_program("relight.supervisor.keeper")
     arguments = [str(journal.folder.path), json.dumps(duty), *map(str, memory.descriptors)]
-    ignored = " ".join(number.name.removeprefix("SIG") for number in _IGNORED)
+    # A batch system sends these to every process of a job, and the keeper has to outlast the trainer.
+    ignored = " ".join(number.name.removeprefix("SIG") for number in REQUESTS_TO_STOP)
     started = subprocess.run(
         ["/bin/sh", "-c", f'trap "" {ignored}; "$@" >/dev/null & echo $!', "sh", *python, *arguments],
         stdin=subprocess.DEVNULL,

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import os
 import select
+import signal
 import subprocess
 import sys
 import termios
+import threading
 import time
 import tty
 from collections.abc import Collection
@@ -16,6 +18,7 @@ import psutil
 
 from relight.record.secrets import REMOVED
 from relight.supervisor import relay
+from relight.supervisor.signals import PASSED_ON
 
 _WITNESS_WAIT_S = 0.2
 _LINGER_S = 0.1
@@ -28,33 +31,21 @@ class Output:
     """Standard error goes through the relay: by a pseudo-terminal if it is a terminal, else by a pipe.
 
     Standard output goes with it when both lead to the same place, which keeps their order. Otherwise it is untouched.
-    `signals` must be blocked while this is made, so that the relay cannot die of one as it starts.
+    `PASSED_ON` must be blocked while this is made, so that the relay cannot die of one of them as it starts.
     """
 
-    def __init__(
-        self, log: Path, signals: Collection[int], secrets: Collection[str], *, stream: int = 2, by_line: bool = False
-    ) -> None:
+    def __init__(self, log: Path, secrets: Collection[str], *, stream: int = 2, by_line: bool = False) -> None:
         """With `stream=1`, standard output takes the place of standard error."""
-        self._stream = stream
-        self._log = log
+        self._log, self._secrets, self._stream, self._by_line = log, secrets, stream, by_line
         self._is_terminal = os.isatty(stream)
         self._source, self.stderr = os.openpty() if self._is_terminal else os.pipe()
         self.stdout = self.stderr if _same_place(1, 2) else None
         if self._is_terminal:
             tty.setraw(self.stderr)  # The real terminal translates newlines; twice would double them.
         self.begin()
-        self._witnessed, witness = os.pipe()
-        arguments = [str(log), str(_LINGER_S * by_line), str(witness), *(str(int(number)) for number in signals)]
-        self._relay = subprocess.Popen(
-            [sys.executable, "-I", "-S", relay.__file__, *arguments],
-            stdin=self._source,
-            stdout=subprocess.DEVNULL,
-            stderr=stream,
-            pass_fds=[witness],
-            env=os.environ
-            | {relay.SECRETS_VARIABLE: " ".join(os.fsencode(each).hex() for each in (REMOVED, *secrets))},
-        )
-        os.close(witness)
+        self._witnessed, self._witness = os.pipe()
+        self._relay = self._start_relay()
+        self._tending = threading.Thread(target=self._keep_relay_alive, daemon=True)
 
     def begin(self) -> None:
         """Call again for a trainer that has waited: the log so far is another's."""
@@ -62,10 +53,9 @@ class Output:
         self.copy_window_size()
 
     def hand_over(self) -> None:
-        """Call once the trainer holds its ends, so that the relay sees them close, and the trainer the relay's."""
+        """Call once the trainer holds its ends, so that the relay sees them close, and with `PASSED_ON` blocked."""
         os.close(self.stderr)
-        if not self._is_terminal:
-            os.close(self._source)
+        self._tending.start()
 
     def copy_window_size(self) -> None:
         if self._is_terminal:
@@ -85,12 +75,9 @@ class Output:
         deadline = time.monotonic() + _DRAIN_LIMIT_S
         while time.monotonic() < deadline:
             written = self._log_size()
-            try:
-                self._relay.wait(_DRAIN_POLL_S)
-            except subprocess.TimeoutExpired:
-                if self._log_size() != written or not self._relay_is_reading():
-                    continue
-            return
+            self._tending.join(_DRAIN_POLL_S)
+            if not self._tending.is_alive() or (self._log_size() == written and self._relay_is_reading()):
+                return
 
     def tail(self) -> str:
         try:
@@ -100,6 +87,27 @@ class Output:
                 return file.read().decode(errors="replace")
         except OSError:
             return ""
+
+    def _start_relay(self) -> "subprocess.Popen[bytes]":
+        arguments = [self._log, _LINGER_S * self._by_line, self._witness, *map(int, PASSED_ON)]
+        secrets = " ".join(os.fsencode(each).hex() for each in (REMOVED, *self._secrets))
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", relay.__file__, *map(str, arguments)],
+            stdin=self._source,
+            stdout=subprocess.DEVNULL,
+            stderr=self._stream,
+            pass_fds=[self._witness],
+            env=os.environ | {relay.SECRETS_VARIABLE: secrets},
+        )
+
+    def _keep_relay_alive(self) -> None:
+        """One that is killed is replaced. One that ends has lost its reader, and the trainer is to find that too."""
+        with contextlib.suppress(OSError):
+            while self._relay.wait() == -signal.SIGKILL:
+                self._relay = self._start_relay()
+        os.close(self._witness)
+        if not self._is_terminal:
+            os.close(self._source)
 
     def _log_size(self) -> int:
         try:

@@ -20,8 +20,9 @@ from relight.record.process import Process, die_with_parent
 from relight.record.pulse import read_pulse
 from relight.record.slots import SharedMemory
 from relight.report.text import ending_text
-from relight.supervisor.attempt import REQUESTS_TO_STOP, Attempts, Ending
+from relight.supervisor.attempt import Attempts, Ending
 from relight.supervisor.death import death_by_signal, name_batch, worker_out_of_memory
+from relight.supervisor.signals import REQUESTS_TO_STOP
 from relight.supervisor.supervise import KEEPER_WAIT_S
 from relight.supervisor.watch import EXIT_CODE_OF_A_HANG, abort, is_aborted
 

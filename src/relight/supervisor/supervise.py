@@ -19,9 +19,10 @@ from relight.record.launch import Launch
 from relight.record.persist import close_out
 from relight.record.slots import SharedMemory
 from relight.report.text import ending_text, not_saved_text, resume_advice, saved_text
-from relight.supervisor.attempt import REQUESTS_TO_STOP, Attempts, Ending
+from relight.supervisor.attempt import Attempts, Ending
 from relight.supervisor.death import CRASHES, death_by_signal, name_batch, worker_out_of_memory
 from relight.supervisor.restart import Fault, Restarts
+from relight.supervisor.signals import REQUESTS_TO_STOP
 from relight.supervisor.spare import Spares
 from relight.supervisor.watch import EXIT_CODE_OF_A_HANG
 
