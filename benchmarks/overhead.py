@@ -4,10 +4,12 @@
 
 Both processes are alive at once and take turns, so that they see the same machine. They are launched several times,
 because a process's speed depends on where its memory happens to lie. `--control` sets python against python.
+Where a step takes less than `--least-step-ms`, the batch is enlarged until it does not.
 """
 
 import argparse
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -18,12 +20,14 @@ SCRIPT = Path(__file__).resolve().with_name("workloads.py")
 PLAIN, PROTECTED = [sys.executable], [sys.executable, "-m", "relight", "run"]
 TURN_S = 0.25
 WARM_UP_STEPS = 8
+# Whether glibc gives a step's memory back, and faults it in again, is luck, and decides a fifth of a process's speed.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 
 
 @contextlib.contextmanager
 def training(command, *arguments):
     """Yields a function that trains so many steps, and returns their seconds."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | STEADY_HEAP}
     with tempfile.TemporaryDirectory() as folder:
         options = ["--dir", f"{folder}/run"] * (command is PROTECTED)
         with subprocess.Popen([*command, *options, SCRIPT, *map(str, arguments)], **pipes) as process:
@@ -46,6 +50,17 @@ def launch(other, turns, *arguments):
         return [(each[plain], each[protected]) for each in times]
 
 
+def stretch_for(least_step_s, *arguments):
+    stretch = 1.0
+    while True:
+        with training(PLAIN, *arguments, stretch) as plain:
+            plain(WARM_UP_STEPS)
+            step_s = statistics.median(plain(1) for _ in range(WARM_UP_STEPS))
+        if step_s >= least_step_s:
+            return stretch
+        stretch *= 1.1 * least_step_s / step_s
+
+
 def ratio(times):
     """Of the totals, so that rare costs such as snapshots count."""
     return sum(protected for _, protected in times) / sum(plain for plain, _ in times)
@@ -58,6 +73,7 @@ def main():
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--launches", type=int, default=5)
     parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--least-step-ms", type=float, default=30)
     parser.add_argument("--control", action="store_true")
     args = parser.parse_args()
     other = PLAIN if args.control else PROTECTED
@@ -65,7 +81,9 @@ def main():
     print("|---|---|---|---|---|---|")
     for model in args.models:
         for scale in args.scales:
-            launches = [launch(other, args.turns, model, scale, args.device) for _ in range(args.launches)]
+            workload = model, scale, args.device
+            stretch = stretch_for(args.least_step_ms / 1e3, *workload)
+            launches = [launch(other, args.turns, *workload, stretch) for _ in range(args.launches)]
             ratios, turns = sorted(map(ratio, launches)), [turn for each in launches for turn in each]
             low, _, high = statistics.quantiles(protected / plain for plain, protected in turns)
             print(

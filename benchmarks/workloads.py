@@ -1,11 +1,13 @@
 """The training script that overhead.py runs, with and without relight. It knows nothing of relight.
 
-    python benchmarks/workloads.py MODEL SCALE DEVICE
+    python benchmarks/workloads.py MODEL SCALE DEVICE [STRETCH]
 
-For each number on standard input it trains that many steps, and prints the seconds that they took.
+For each number on standard input it trains that many steps, and prints the seconds that they took. STRETCH
+multiplies the size of the batch.
 """
 
 import itertools
+import math
 import sys
 import time
 
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader
 
 
 class Transformer(nn.Module):
-    def __init__(self, scale):
+    def __init__(self, scale, stretch=1):
         super().__init__()
         width = 128 * scale
         self.words, self.positions = nn.Embedding(2000, width), nn.Embedding(64 * scale, width)
@@ -24,7 +26,7 @@ class Transformer(nn.Module):
             *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(2))
         )
         self.head = nn.Linear(width, 2000)
-        self.batch = [torch.randint(2000, (4 * scale, 64 * scale))]
+        self.batch = [torch.randint(2000, (math.ceil(4 * scale * stretch), 64 * scale))]
 
     def forward(self, ids):
         hidden = self.words(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
@@ -32,13 +34,14 @@ class Transformer(nn.Module):
 
 
 class ConvNet(nn.Module):
-    def __init__(self, scale):
+    def __init__(self, scale, stretch=1):
         super().__init__()
         widths = [3, *[32 * scale] * 6]
         blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
         self.layers = nn.Sequential(*(layer for block in blocks for layer in block))
         self.head = nn.Linear(widths[-1], 10)
-        self.batch = [torch.randn(8 * scale**2, 3, 32, 32), torch.randint(10, (8 * scale**2,))]
+        rows = math.ceil(8 * scale**2 * stretch)
+        self.batch = [torch.randn(rows, 3, 32, 32), torch.randint(10, (rows,))]
 
     def forward(self, images, labels):
         return F.cross_entropy(self.head(self.layers(images).mean((2, 3))), labels)
@@ -47,9 +50,9 @@ class ConvNet(nn.Module):
 class GraphNet(nn.Module):
     """Index-heavy: each layer gathers along the edges and scatters back."""
 
-    def __init__(self, scale):
+    def __init__(self, scale, stretch=1):
         super().__init__()
-        nodes = 1500 * scale**2
+        nodes = math.ceil(1500 * scale**2 * stretch)
         self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
         self.batch = [torch.randn(nodes, 64), *torch.randint(nodes, (2, 4 * nodes)), torch.randint(64, (nodes,))]
 
@@ -63,7 +66,7 @@ class GraphNet(nn.Module):
 class Tiny(nn.Module):
     """Next to no work, so that what relight adds to a step stands out."""
 
-    def __init__(self, _scale):
+    def __init__(self, _scale, _stretch=1):
         super().__init__()
         self.table, self.batch = nn.Embedding(100, 16), [torch.arange(16)]
 
@@ -74,9 +77,9 @@ class Tiny(nn.Module):
 MODELS = {kind.__name__: kind for kind in (Transformer, ConvNet, GraphNet, Tiny)}
 
 
-def main(name, scale, device):
+def main(name, scale, device, stretch=1):
     torch.manual_seed(0)
-    model = MODELS[name](int(scale)).to(device)
+    model = MODELS[name](int(scale), float(stretch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     batches = iter(DataLoader([model.batch] * 1_000_000, batch_size=None))
     for line in sys.stdin:
