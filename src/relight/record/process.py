@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import socket
 import sys
 import time
@@ -15,6 +16,7 @@ from relight.record.checked import checked
 # psutil derives the start time from the boot time, which moves when the clock is set.
 _CLOCK_SLACK_S = 2.0
 _LONGEST_PAUSE_S = 0.05
+_LONGEST_SLEEP_S = 5.0  # Its id may have passed to another process just before.
 _MOST_PROCESSES = 2**31
 _PR_SET_PDEATHSIG = 1
 
@@ -47,9 +49,10 @@ class Process:
         """Whether it has ended. One on another machine is not waited for."""
         deadline, pause_s = time.monotonic() + timeout_s, 0.001
         while self.host == socket.gethostname() and self.may_be_alive():
-            if time.monotonic() > deadline:
+            if (left_s := deadline - time.monotonic()) < 0:
                 return False
-            time.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
+            if not _sleep_while_it_runs(self.pid, min(left_s, _LONGEST_SLEEP_S)):
+                time.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
         return True
 
     def may_be_alive(self) -> bool:
@@ -64,6 +67,23 @@ class Process:
             return False
         except psutil.AccessDenied:
             return True
+
+
+def _sleep_while_it_runs(pid: int, seconds: float) -> bool:
+    """False if it has not slept. Polling would take most of a percent of a core from the training."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except (AttributeError, OSError):  # It needs Linux 5.3.
+        return False
+    try:
+        poller = select.poll()
+        poller.register(descriptor, select.POLLIN)
+        if poller.poll(0):
+            return False
+        poller.poll(seconds * 1000)
+        return True
+    finally:
+        os.close(descriptor)
 
 
 def die_with_parent(number: int) -> None:
