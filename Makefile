@@ -29,7 +29,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 campaign: $(READY)
-	FAULTS=$(FAULTS) $(BIN)/pytest -q -n 2 tests/campaign tests/ranks/test_restarts.py
+	FAULTS=$(FAULTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/campaign tests/ranks/test_restarts.py
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/overhead.py
