@@ -1,6 +1,6 @@
 """What `relight run` costs from the outside: start-up, the time from a death to the next step, and a long run.
 
-python benchmarks/whole_runs.py [--pairs 5] [--steps 100000]
+python benchmarks/whole_runs.py [--starts 20] [--restarts 5] [--steps 100000]
 """
 
 import argparse
@@ -47,13 +47,23 @@ def moments(command, *arguments, spare_after_s="inf"):
         return [started, *map(json.loads, output.stdout.splitlines())]
 
 
-def start_and_restart():
-    started, first = moments(PLAIN)
-    cold_s = first - started
-    started, first = moments(PROTECTED)
+def start_s(command):
+    started, first = moments(command)
+    return first - started
+
+
+def starts(plain_first):
+    """Seconds to the first step: under python, and under relight."""
+    order = 1 if plain_first else -1
+    return [start_s(command) for command in (PLAIN, PROTECTED)[::order]][::order]
+
+
+def restarts():
+    """From a death to the next step, as a share of a cold start: with a spare interpreter, and without."""
+    cold_s = start_s(PLAIN)
     *_, died, resumed = moments(PROTECTED, 0)
     *_, died_beside_spare, resumed_in_spare = moments(PROTECTED, 2 * cold_s, spare_after_s="0")
-    return cold_s, first - started - cold_s, (resumed_in_spare - died_beside_spare) / cold_s, (resumed - died) / cold_s
+    return (resumed_in_spare - died_beside_spare) / cold_s, (resumed - died) / cold_s
 
 
 def long_run(steps):
@@ -72,13 +82,15 @@ def row(name, values, unit=""):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--starts", type=int, default=20)
+    parser.add_argument("--restarts", type=int, default=5)
     parser.add_argument("--steps", type=int, default=100_000)
     args = parser.parse_args()
-    cold, added, from_spare, from_cold = zip(*(start_and_restart() for _ in range(args.pairs)), strict=True)
+    pairs = [starts(number % 2) for number in range(args.starts)]
+    from_spare, from_cold = zip(*(restarts() for _ in range(args.restarts)), strict=True)
     print("| Measure | Median | Quartiles |\n|---|---|---|")
-    row("Cold start to the first step, under python", cold, " s")
-    row("Added by `relight run`", added, " s")
+    row("Cold start to the first step, under python", [plain for plain, _ in pairs], " s")
+    row("Added by `relight run`", [protected - plain for plain, protected in pairs], " s")
     row("SIGKILL to the first resumed step / cold start", from_spare)
     row("The same without a spare interpreter", from_cold)
     turns = long_run(args.steps)
