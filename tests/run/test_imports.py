@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib
 import sys
+import weakref
 
 import pytest
 
@@ -23,3 +24,20 @@ def test_a_hastened_import_leaves_the_collector_as_it_found_it(collecting, endin
     finally:
         gc.enable()
         sys.modules.pop("slow_module", None)
+
+
+def test_a_hastened_import_frees_what_the_script_has_dropped(tmp_path, monkeypatch):
+    class Model:
+        def __init__(self):
+            self.itself = self
+
+    (tmp_path / "slow_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    model = Model()
+    dropped = weakref.ref(model)
+    gc.collect()  # Into the oldest generation.
+    del model
+    hasten_import("slow_module")
+    importlib.import_module("slow_module")
+    del sys.modules["slow_module"]
+    assert dropped() is None

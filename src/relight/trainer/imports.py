@@ -36,7 +36,8 @@ def hasten_import(name: str) -> None:
 
     def execute_without_collecting(execute: Execute, module: ModuleType) -> None:
         watcher.leave()
-        was_enabled = gc.isenabled()
+        if was_enabled := gc.isenabled():
+            gc.collect()  # Under python the import frees a model that the script has dropped.
         gc.disable()
         try:
             execute(module)
