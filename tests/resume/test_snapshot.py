@@ -1,6 +1,7 @@
 """Snapshots: what is in a slot, when it counts, and what happens where there is no room."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -214,3 +215,16 @@ def test_a_validation_neither_is_snapshotted_nor_spoils_the_slots(protect):
         training.optimizer.step()
         validate()
     assert_same(in_slots(protected)[6], state_of(training.model))
+
+
+def test_a_note_of_the_batch_that_is_read_while_it_is_written_is_empty(protect):
+    memory, old, new = protect().memory, {"keys": list(range(300, 400))}, {"keys": list(range(100))}
+    descriptor = memory.descriptors[2]
+    memory.note_batch(old)
+    before = os.pread(descriptor, 4096, 0)
+    memory.note_batch(new)
+    after = os.pread(descriptor, 4096, 0)
+    assert memory.batch_in_hand() == new
+    for written in range(len(after)):
+        os.pwrite(descriptor, after[:written] + before[written:], 0)
+        assert memory.batch_in_hand() in ({}, old, new)

@@ -11,12 +11,14 @@ import mmap
 import os
 import pickle
 import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 DATA_START = mmap.PAGESIZE
 _HEADER = struct.Struct("<QQQQ")  # sequence number (0: not valid), offset and length of the manifest, and `Disk`
+_NOTE_HEADER = struct.Struct("<II")  # length and checksum
 
 
 class Disk(enum.IntEnum):
@@ -136,12 +138,16 @@ class SharedMemory:
 
     def note_batch(self, note: dict[str, Any]) -> None:
         """Pickled, which for a batch of thousands of samples is ten times as fast as JSON. It stays in memory."""
+        content = pickle.dumps(note)
         with contextlib.suppress(OSError, IndexError):
-            os.pwrite(self.descriptors[2], pickle.dumps(note), 0)
+            os.pwrite(self.descriptors[2], _NOTE_HEADER.pack(len(content), zlib.crc32(content)) + content, 0)
 
     def batch_in_hand(self) -> dict[str, Any]:
+        """Empty if it is being written: a torn pickle can ask for any amount of memory."""
         try:
-            content = os.pread(self.descriptors[2], os.fstat(self.descriptors[2]).st_size, 0)
-            return dict(pickle.loads(content))
-        except Exception:  # One that is read while it is written can fail in any way.
+            whole = os.pread(self.descriptors[2], os.fstat(self.descriptors[2]).st_size, 0)
+            length, checksum = _NOTE_HEADER.unpack_from(whole)
+        except (OSError, IndexError, struct.error):
             return {}
+        content = whole[_NOTE_HEADER.size :][:length]
+        return dict(pickle.loads(content)) if content and zlib.crc32(content) == checksum else {}
