@@ -75,6 +75,17 @@ def test_runs_are_numbered_and_private_and_the_newest_is_reported(project):
     assert all(b"hunter2" not in path.read_bytes() for path in folder.iterdir() if path.is_file())
 
 
+def test_a_run_that_is_started_again_is_the_newest(project):
+    project.write("import sys\nsys.exit(int(sys.argv[1]))")
+    project.relight("run", "train.py", 3)
+    project.relight("run", "train.py", 4)
+    assert project.report()["exit_code"] == 4
+    project.relight("run", "--dir", "relight-runs/train-1", "train.py", 0)
+    assert project.report()["exit_code"] == 0
+    project.relight("run", "train.py", 5)
+    assert project.report()["exit_code"] == 5
+
+
 def test_a_report_is_printed_on_a_terminal_that_lacks_its_characters(project):
     project.relight("run", project.write("raise ValueError('\\u6a21')"))
     result = project.relight("report", env={"PYTHONIOENCODING": "latin-1"})

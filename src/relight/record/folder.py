@@ -1,13 +1,14 @@
 """The run folder. One object owns every path in it; docs/formats.md describes the files."""
 
 import contextlib
+import json
 import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from relight.record.errors import RecordError, reason
-from relight.record.files import read_versioned_json, shown, write_json
+from relight.record.files import read_versioned_json, replace_file, shown, write_json
 
 FORMAT = 1
 RUNS = Path("relight-runs")
@@ -20,6 +21,10 @@ class RunFolder:
     @property
     def header(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def reopened(self) -> Path:
+        return self.path / "reopened.json"
 
     @property
     def events(self) -> Path:
@@ -79,6 +84,10 @@ class RunFolder:
         """The folder that the script chose for itself with `dir=`, if it did; else this one."""
         return RunFolder(self.forwarding.resolve()) if self.forwarding.is_dir() else self
 
+    def note_reopened(self) -> None:
+        with contextlib.suppress(OSError):
+            replace_file(self.reopened, json.dumps({"format": FORMAT, "time": time.time()}))
+
     @classmethod
     def at(cls, path: str) -> "RunFolder":
         return cls(Path(path))
@@ -136,11 +145,11 @@ def runs_at(path: Path | None) -> list[RunFolder]:
         raise RecordError(f"cannot read {where}: {reason(error)}") from error
     if not runs:
         raise RecordError(f"no run found in {where}: start one with `relight run train.py`, or name its folder")
-    return list(dict.fromkeys(run.followed() for run in sorted(runs, key=_created, reverse=True)))
+    return list(dict.fromkeys(run.followed() for run in sorted(runs, key=_last_start, reverse=True)))
 
 
-def _created(folder: RunFolder) -> float:
-    try:
-        return float(read_versioned_json(folder.header, FORMAT)["created"])
-    except (RecordError, KeyError, TypeError, ValueError):
-        return folder.header.stat().st_mtime
+def _last_start(folder: RunFolder) -> float:
+    for path, field in ((folder.reopened, "time"), (folder.header, "created")):
+        with contextlib.suppress(RecordError, KeyError, TypeError, ValueError):
+            return float(read_versioned_json(path, FORMAT)[field])
+    return folder.header.stat().st_mtime

@@ -66,6 +66,7 @@ def _named_folder(path: Path) -> RunFolder:
     wait_for_keepers(folder, history)
     remove_unfinished(folder)
     forget_failed_batch(folder)
+    folder.note_reopened()
     return folder
 
 
