@@ -72,7 +72,8 @@ ROWS = (
             likely(
                 "Error 802: system not yet initialized",
                 in_warnings=True,
-                note="On a machine with NVSwitch, nvidia-fabricmanager is stopped or is not of the driver's version.",
+                note="On a machine with NVSwitch, nvidia-fabricmanager is stopped or is not of the driver's version: "
+                "look at `systemctl status nvidia-fabricmanager` before anything else.",
             ),
         ),
         advice=(

@@ -63,7 +63,7 @@ def _driver_mismatch(environment: Environment) -> Finding | None:
     if NO_FABRIC_MANAGER in shown[0]:
         guess = "On a machine with NVSwitch, nvidia-fabricmanager is probably stopped or not of the driver's version."
         step = "Have it started, in the driver's version: `systemctl status nvidia-fabricmanager` shows why it is not."
-        return Finding(cause="driver-mismatch", lines=(*shown, guess), advice=(step,))
+        return Finding(cause="driver-mismatch", lines=(*shown, guess), certain=False, advice=(step,))
     advice = (
         "The driver was probably updated while it was loaded: have the machine rebooted. No torch build helps.",
         "In a container, take any cuda/compat folder off LD_LIBRARY_PATH, so that the host's libcuda is used.",
