@@ -94,6 +94,12 @@ def test_a_run_without_steps_has_a_page_too(project, journal):
     assert "No step has been recorded." in (project.path / "page.html").read_text()
 
 
+def test_the_page_has_a_default_name(project, journal):
+    result = project.relight("report", "--html", "--json")
+    assert (result.stderr, result.stdout[0]) == ("relight: wrote relight-report.html\n", "{")
+    assert "No step has been recorded." in (project.path / "relight-report.html").read_text()
+
+
 def test_a_file_that_cannot_be_written_is_a_wrong_call(project, journal):
     result = project.relight("report", "--html", "absent/page.html")
     assert result.returncode == 2

@@ -14,7 +14,15 @@ from relight.report.text import report_text
 @click.command()
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path, readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
-@click.option("--html", "page", metavar="FILE", type=click.Path(path_type=Path), help="Write a page with charts too.")
+@click.option(
+    "--html",
+    "page",
+    metavar="[FILE]",
+    is_flag=False,
+    flag_value="relight-report.html",
+    type=click.Path(path_type=Path),
+    help="Write a page with charts too, by default to relight-report.html.",
+)
 def report(folder: Path | None, as_json: bool, page: Path | None) -> None:
     """Say how a run ended, why, and what was saved.
 
