@@ -72,11 +72,10 @@ class Process:
 def _sleep_while_it_runs(pid: int, seconds: float) -> bool:
     """False if it has not slept. Polling would take most of a percent of a core from the training."""
     try:
-        descriptor = os.pidfd_open(pid)
+        poller, descriptor = select.poll(), os.pidfd_open(pid)
     except (AttributeError, OSError):  # It needs Linux 5.3.
         return False
     try:
-        poller = select.poll()
         poller.register(descriptor, select.POLLIN)
         if poller.poll(0):
             return False
