@@ -1,6 +1,6 @@
 """What `relight run`, with its defaults, costs a healthy training step, as a ratio to the same script under python.
 
-    python benchmarks/overhead.py [--device cuda] [--models NAME ...] [--scales 1 2] [--launches 5] [--turns 12]
+    python benchmarks/overhead.py [--device cuda] [--models NAME ...] [--scales 1 2] [--launches 5] [--turns 30]
 
 Both processes are alive at once and take turns, so that they see the same machine. They are launched several times,
 because a process's speed depends on where its memory happens to lie. `--control` sets python against python.
@@ -72,7 +72,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=["Transformer", "ConvNet", "GraphNet"])
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--least-step-ms", type=float, default=30)
     parser.add_argument("--control", action="store_true")
     args = parser.parse_args()

@@ -77,14 +77,26 @@ class Tiny(nn.Module):
 MODELS = {kind.__name__: kind for kind in (Transformer, ConvNet, GraphNet, Tiny)}
 
 
+def turns():
+    """The numbers on standard input. The monotonic clock stands still in between, as if training never paused."""
+    clock, waited_s = time.monotonic, 0.0
+    time.monotonic = lambda: clock() - waited_s
+    while True:
+        paused = clock()
+        if not (line := sys.stdin.readline()):
+            return
+        waited_s += clock() - paused
+        yield int(line)
+
+
 def main(name, scale, device, stretch=1):
     torch.manual_seed(0)
     model = MODELS[name](int(scale), float(stretch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     batches = iter(DataLoader([model.batch] * 1_000_000, batch_size=None))
-    for line in sys.stdin:
+    for steps in turns():
         started = time.perf_counter()
-        for batch in itertools.islice(batches, int(line)):
+        for batch in itertools.islice(batches, steps):
             model(*(each.to(device, non_blocking=True) for each in batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
