@@ -382,3 +382,33 @@ def test_a_worker_that_was_not_forked_ends_with_the_trainer(method, project):
     assert family
     assert project.finish(process, "\n").returncode == -signal.SIGKILL
     wait_until(lambda: all(map(is_gone, family)), "the worker and its helpers are gone")
+
+
+def test_a_worker_ends_also_if_the_trainer_dies_before_it_has_begun(project):
+    project.write("""
+        import os, time
+        trainer, loading = os.getpid(), False
+
+        def outlast_the_trainer():
+            if loading:
+                print(os.getpid(), flush=True)
+                os.read(0, 1)
+                os.kill(trainer, 9)
+                while os.getppid() == trainer:
+                    time.sleep(0.01)
+
+        os.register_at_fork(after_in_child=outlast_the_trainer)  # Before relight's own.
+        import relight, torch
+        relight.protect()
+        loading = True
+        list(torch.utils.data.DataLoader(range(4), num_workers=1))
+    """)
+    process = project.start([sys.executable, "train.py"], stdin=subprocess.PIPE)
+    worker = psutil.Process(int(process.stdout.readline()))
+    process.stdin.close()
+    try:
+        assert process.wait(60) == -signal.SIGKILL
+        wait_until(lambda: is_gone(worker), "the worker is gone")
+    finally:
+        if not is_gone(worker):
+            worker.kill()

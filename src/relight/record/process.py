@@ -85,7 +85,9 @@ def _sleep_while_it_runs(pid: int, seconds: float) -> bool:
         os.close(descriptor)
 
 
-def die_with_parent(number: int) -> None:
+def die_with_parent(parent: int, number: int) -> None:
     """This process gets the signal once the thread that forked it has ended."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    if os.getppid() != parent:  # It has died already, and the kernel will not tell.
+        os.kill(os.getpid(), number)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import signal
 import socket
 import subprocess
@@ -86,10 +87,10 @@ class Attempts:
     def _start(
         self, command: list[str], mask: Mask | None, *, is_rank: bool
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
-        def in_the_child(mask: Mask) -> None:
+        def in_the_child(supervisor: int, mask: Mask) -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if is_rank:  # Unwatched, it could not be ended when another rank fails.
-                die_with_parent(signal.SIGKILL)
+                die_with_parent(supervisor, signal.SIGKILL)
 
         secrets = known_secrets(command)
         outputs = [output := Output(self._log, secrets, by_line=is_rank)]
@@ -100,7 +101,7 @@ class Attempts:
             stdout=outputs[1].stderr if outputs[1:] else output.stdout,
             stderr=output.stderr,
             close_fds=False,  # The script inherits descriptors such as `<(...)` arguments, as it does under python.
-            preexec_fn=None if mask is None else functools.partial(in_the_child, mask),
+            preexec_fn=None if mask is None else functools.partial(in_the_child, os.getpid(), mask),
         )
         for each in outputs:
             each.hand_over()

@@ -129,8 +129,9 @@ class RankParent:
 
 def main() -> None:
     """What torchrun starts for `relight run --nproc`. It exits 0, or torchrun would end the others as they save."""
-    die_with_parent(signal.SIGTERM)
-    launch = Launch.from_arguments(json.loads(os.environ.pop(LAUNCH_VARIABLE)), os.getcwd())
+    torchrun, arguments = json.loads(os.environ.pop(LAUNCH_VARIABLE))
+    die_with_parent(torchrun, signal.SIGTERM)
+    launch = Launch.from_arguments(arguments, os.getcwd())
     assert launch.member
     member = dataclasses.replace(launch.member, rank=int(os.environ["RANK"]))
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(member.attempt)

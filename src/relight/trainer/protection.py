@@ -283,7 +283,7 @@ class Protection:
         if self._replay and self._replay.forking:
             self._pid = os.getpid()
         elif self.training:
-            self.training.close_in_child()
+            self.training.close_in_child(self._pid)
             self.training = None
 
     def _failed(self, error: BaseException) -> str | None:

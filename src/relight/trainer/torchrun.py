@@ -27,7 +27,7 @@ def main() -> None:
     ranks, nodes, node, master, port, *arguments = sys.argv[1:]
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)  # Before torch starts any thread.
     _thread.start_new_thread(_pass_signals_on, ())
-    os.environ[LAUNCH_VARIABLE] = json.dumps(arguments)
+    os.environ[LAUNCH_VARIABLE] = json.dumps([os.getpid(), arguments])
     if int(ranks) > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun's default, without its banner
     address = socket.gethostbyname(master)

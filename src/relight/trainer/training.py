@@ -72,12 +72,12 @@ class Training(Observer):
         """Remove every hook."""
         self._undo.close()
 
-    def close_in_child(self) -> None:
+    def close_in_child(self, trainer_pid: int) -> None:
         # The death signal comes when the thread that forked has ended, so only the main thread's workers can have it.
         is_worker = current_site().phase == "data" and threading.get_ident() == self._main_thread
         self.close()
         if is_worker:
-            tie_worker_to_trainer()
+            tie_worker_to_trainer(trainer_pid)
 
     def between_batches(self) -> None:
         self._stop_if_asked()

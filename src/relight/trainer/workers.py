@@ -36,7 +36,7 @@ def workers_may_die() -> Iterator[None]:
         signal.signal(signal.SIGCHLD, handler)
 
 
-def tie_worker_to_trainer() -> None:
+def tie_worker_to_trainer(trainer: int) -> None:
     """In a loader's worker that has just been forked.
 
     A batch system signals every process of a job. The worker has to outlast that, or the trainer could not finish its
@@ -44,7 +44,7 @@ def tie_worker_to_trainer() -> None:
     """
     from relight.guard.patches import wrap  # It imports torch, which by now the script has.
 
-    trainer, orphaned = os.getppid(), signal.SIGRTMAX
+    orphaned = signal.SIGRTMAX
     waited_for = {orphaned, *(number for number in REQUESTS if signal.getsignal(number) is signal.SIG_DFL)}
 
     def wait() -> None:
@@ -63,7 +63,7 @@ def tie_worker_to_trainer() -> None:
 
     wrap(ExitStack(), subprocess.Popen, "__init__", starting_a_program)
     signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
-    die_with_parent(orphaned)
+    die_with_parent(trainer, orphaned)
     _thread.start_new_thread(wait, ())
 
 
