@@ -29,8 +29,9 @@ _STEPS_APART = 14
 
 
 class Episode:
-    def __init__(self, project, seed, kinds, layout):
-        """`layout` is "alone", "DDP" or "FSDP2"."""
+    def __init__(self, project, seed, kinds, layout, temporary):
+        """`layout` is "alone", "DDP" or "FSDP2". `temporary` is an empty folder, to be the run's TMPDIR."""
+        self._temporary = temporary
         self.project, self.layout, self.seeded = project, layout, random.Random(seed)
         self.ranks = 1 if layout == "alone" else 2
         moments = [_STEPS_APART * number + self.seeded.randrange(8, 14) for number in range(len(kinds))]
@@ -43,7 +44,6 @@ class Episode:
 
     def play(self):
         """Returns how many problems of each kind there were. `problems` describes them."""
-        (self.project.path / "tmp").mkdir()
         self.project.finish(self._start("undisturbed"))
         self._allow(0)
         self.running = self._start("run")
@@ -125,7 +125,7 @@ class Episode:
         ranks = ["--nproc", self.ranks] * (self.ranks > 1)
         options = [*ranks, "--dir", folder, "--on-bad-batch", "skip", "--max-restarts", len(self.plan)]
         bad = [each for each in self.plan if each[1] in BAD_DATA]
-        env = {"_RELIGHT_SAVE_EVERY_S": "0.05", "TMPDIR": str(self.project.path / "tmp"), "OMP_NUM_THREADS": "1"}
+        env = {"_RELIGHT_SAVE_EVERY_S": "0.05", "TMPDIR": str(self._temporary), "OMP_NUM_THREADS": "1"}
         env["RELIGHT_SPARE_AFTER_S"] = self._spare_after_s if folder == "run" else "inf"
         with (self.project.path / f"{folder}.log").open("a") as log:
             command = [*RELIGHT, "run", *options, "--snapshot-every", 2, SCRIPT, folder, self.layout, self.steps]
@@ -220,7 +220,7 @@ class Episode:
         ]
         planned = [(step, BAD_DATA[kind], rank) for step, kind, rank in self.plan if kind in BAD_DATA]
         self.problems += [("wrong diagnoses", f"{skipped} for {planned}")] * (skipped != planned)
-        files = [*self.folder.checkpoints.glob(".*"), *(self.project.path / "tmp").iterdir()]
+        files = [*self.folder.checkpoints.glob(".*"), *self._temporary.iterdir()]
         # A worker that the campaign itself kills cannot remove the folder that multiprocessing has made for it.
         killed_workers = sum({"kill_worker": 1, "kill_all": self.ranks}.get(kind, 0) for _, kind, _ in self.plan)
         excused = [each for each in files if each.name.startswith("pymp-")][:killed_workers]

@@ -2,6 +2,8 @@
 
 import os
 import random
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +22,14 @@ def episodes():
     return [(seed + number, LAYOUTS[(seed + number) % len(LAYOUTS)]) for number in range(count)]
 
 
+@pytest.fixture
+def temporary():
+    """A loader's worker puts a socket here, and pytest's own folders can be too long for a socket's 107 bytes."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize(("seed", "layout"), episodes())
-def test_nothing_is_unreadable_inexact_misdiagnosed_or_left_behind(seed, layout, project):
-    episode = Episode(project, seed, random.Random(seed).sample(KINDS, len(KINDS)), layout)
+def test_nothing_is_unreadable_inexact_misdiagnosed_or_left_behind(seed, layout, project, temporary):
+    episode = Episode(project, seed, random.Random(seed).sample(KINDS, len(KINDS)), layout, temporary)
     assert episode.play() == {}, (episode.plan, episode.problems)
