@@ -1,12 +1,11 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 FAULTS ?= 500
-TESTS ?= not thorough
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test thorough quick lint campaign benchmark gpu-check
+.PHONY: demo test quick lint campaign benchmark gpu-check
 
 demo: $(READY)
 	$(BIN)/relight demo
@@ -14,13 +13,10 @@ demo: $(READY)
 test: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m support.sim
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
-	$(BIN)/pytest -q -n 3 --dist worksteal -m "$(TESTS)"  # Three on two cores, since many tests wait.
-
-thorough:
-	$(MAKE) test TESTS=thorough
+	$(BIN)/pytest -q -n 3 --dist worksteal  # Three on two cores, since many tests wait.
 
 quick: $(READY)
-	$(BIN)/pytest -q -n 2 -m "not slow and not thorough"
+	$(BIN)/pytest -q -n 2 -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +25,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 campaign: $(READY)
+	$(BIN)/python -m compileall -q src
 	FAULTS=$(FAULTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/campaign tests/ranks/test_restarts.py
 
 benchmark: $(READY)

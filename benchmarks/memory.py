@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 import relight
-from relight.trainer.protection import Protection
+from relight.runtime.process import ProtectedProcess
 
-ROUNDS, ROWS, PIECES = 100, 32, 4
+ROUNDS, ROWS, MICROBATCHES = 100, 32, 4
 
 
 def main() -> None:
@@ -31,13 +31,13 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     run = relight.Run(model=model, optimizer=optimizer, dir=folder)
     tokens = torch.randint(500, (ROWS, 32), device=device)
-    watch = Protection.active.training.memory_watch
+    monitor = ProtectedProcess.active.training.monitor
 
     def loss_of(x):
         return nn.functional.cross_entropy(model(x), x.flatten())
 
-    def loss_of_a_piece(x):
-        if len(x) > ROWS // PIECES:
+    def loss_of_a_microbatch(x):
+        if len(x) > ROWS // MICROBATCHES:
             raise torch.OutOfMemoryError
         return loss_of(x)
 
@@ -52,7 +52,7 @@ def main() -> None:
     ways = {
         "backward()": lambda: loss_of(tokens).backward(),
         "run.backward, whole": lambda: run.backward(loss_of, tokens),
-        f"run.backward, {PIECES} pieces": lambda: run.backward(loss_of_a_piece, tokens),
+        f"run.backward, {MICROBATCHES} micro-batches": lambda: run.backward(loss_of_a_microbatch, tokens),
     }
     rounds = [{name: timed(ways[name]) for name in random.sample(list(ways), len(ways))} for _ in range(ROUNDS)]
     step_s = statistics.median(each["backward()"] for each in rounds)
@@ -61,9 +61,8 @@ def main() -> None:
         low, median, high = statistics.quantiles([each[name] / each["backward()"] for each in rounds])
         print(f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f})")
     started, rows = time.process_time(), 50_000
-    for _ in range(rows):
-        Protection.active.training.loop.steps.count += 1
-        watch.stepped()
+    for step in range(run.step + 1, run.step + 1 + rows):
+        monitor.on_step(step, 0.0)
     row_s = (time.process_time() - started) / rows
     print(f"the record and the leak finder: {row_s * 1e6:.0f} us a step, {row_s / step_s:.2%} of this one")
 

@@ -4,7 +4,13 @@
 
 Both processes are alive at once and take turns, so that they see the same machine. They are launched several times,
 because a process's speed depends on where its memory happens to lie. `--control` sets python against python.
-Where a step takes less than `--least-step-ms`, the batch is enlarged until it does not.
+
+Three things steady both processes:
+- The batch is enlarged until a trial step takes `--least-step-ms`. The machine may be faster afterwards.
+- glibc is told to keep freed memory. Whether it gives a step's memory back is otherwise luck, and decides a fifth of
+  the speed.
+- `time.monotonic` stands still while a process waits for its turn. Snapshots are paced by it, and would come twice as
+  often.
 """
 
 import argparse
@@ -20,7 +26,6 @@ SCRIPT = Path(__file__).resolve().with_name("workloads.py")
 PLAIN, PROTECTED = [sys.executable], [sys.executable, "-m", "relight", "run"]
 TURN_S = 0.25
 WARM_UP_STEPS = 8
-# Whether glibc gives a step's memory back, and faults it in again, is luck, and decides a fifth of a process's speed.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 
 
@@ -29,7 +34,7 @@ def training(command, *arguments):
     """Yields a function that trains so many steps, and returns their seconds."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | STEADY_HEAP}
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--dir", f"{folder}/run"] * (command is PROTECTED)
+        options = ["--dir", f"{folder}/run"] if command is PROTECTED else []
         with subprocess.Popen([*command, *options, SCRIPT, *map(str, arguments)], **pipes) as process:
 
             def train(steps):

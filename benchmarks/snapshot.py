@@ -23,17 +23,18 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-from relight.record.launch import Program
-from relight.record.persist import persist
-from relight.record.slots import SharedMemory
+from relight.record.checkpoint.persist import persist
+from relight.record.config import Program
+from relight.record.shm import SharedMemory
 from relight.record.start import start_run
-from relight.state.objects import Saved
-from relight.state.snapshot import Snapshots
-from relight.state.source import Source
+from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.serialize.objects import NamedObject
+from relight.state.snapshot.snapshotter import Snapshotter
 
 LAYERS = 48
 WARM_UP_ROUNDS = 2  # They reserve the buffers.
 STEPS = itertools.count(1)
+FROM_DISK = "relight, from disk with checksums"
 
 
 class State:
@@ -78,16 +79,16 @@ def bare_copy(state, _folder):
 
 
 def relight_in_memory(state, folder, from_disk=False):
-    snapshots, run = Snapshots(SharedMemory.create()), start_run(Program(name="benchmark"), folder).folder
-    saved, names = [Saved(*each) for each in state.objects.items()], {name: name for name in state.objects}
+    snapshots, run = Snapshotter(SharedMemory.create()), start_run(Program(name="benchmark"), folder).folder
+    saved, names = [NamedObject(*each) for each in state.objects.items()], {name: name for name in state.objects}
 
     def load():
         if from_disk:
             for name in names:
                 checkpoint.verify(name)
-            return Source.of_checkpoint(checkpoint).load(state.objects, names)
+            return CheckpointReader.of_checkpoint(checkpoint).load(state.objects, names)
         with snapshots.memory.newest() as slot:
-            return Source.of_slot(slot).load(state.objects, names)
+            return CheckpointReader.of_slot(slot).load(state.objects, names)
 
     try:
         while True:
@@ -139,8 +140,8 @@ def through_a_file(write, read):
 
 METHODS = {
     "`copy_`": bare_copy,
-    "relight, loading from its slot": relight_in_memory,
-    "relight, loading from disk with checksums": relight_from_disk,
+    "relight": relight_in_memory,
+    FROM_DISK: relight_from_disk,
     **({"DLRover, in memory": dlrover} if importlib.util.find_spec("dlrover") else {}),
     "`dcp.async_save`": dcp_async_save,
     "safetensors": through_a_file(safetensors.torch.save_file, safetensors.torch.load_file),
@@ -176,6 +177,7 @@ def main():
         for name, method in METHODS.items():
             for table, pairs in zip(rows.values(), measure(method, state, args.rounds), strict=True):
                 table[name].append(cell(pairs, as_ratio=method is not bare_copy))
+    del rows["Stall"][FROM_DISK]  # It saves as the row above does.
     for title, table in rows.items():
         print(f"\n| {title} / `copy_`: median (quartiles) | {' | '.join(f'{each:,} MB' for each in args.megabytes)} |")
         print("|---" * (1 + len(args.megabytes)) + "|")

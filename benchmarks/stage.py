@@ -11,15 +11,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from relight.jobs.s3.location import Location
-from relight.jobs.s3.stage import stage
+from relight.s3.bucket import Bucket
+from relight.s3.location import Location
+from relight.s3.stage import stage
 
 ROUNDS = 5
 THREADS = 16
 
 
 def bare(location, folder):
-    bucket = location.connect()
+    bucket = Bucket(location)
 
     def download(wanted):
         (folder / wanted.key).parent.mkdir(parents=True, exist_ok=True)
@@ -42,10 +43,10 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             bare_s = seconds(bare, location, Path(scratch, "bare"))
             shutil.rmtree(Path(scratch, "bare"))
-            for each in ratios.values():
-                each.append(seconds(stage, location, Path(scratch, "staged"), lambda _: None) / bare_s)
-    for name, each in ratios.items():
-        print(f"{name}: {statistics.median(each):.2f}x the bare download ({min(each):.2f} to {max(each):.2f})")
+            for measured in ratios.values():
+                measured.append(seconds(stage, location, Path(scratch, "staged"), lambda _: None) / bare_s)
+    for name, values in ratios.items():
+        print(f"{name}: {statistics.median(values):.2f}x the bare download ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from pathlib import Path
 import click
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from relight.diagnose.environment.facts import Torch
-from relight.diagnose.environment.install import read_torch, with_compiled_architectures
+from relight.diagnose.doctor.facts import Torch
+from relight.diagnose.doctor.install import read_torch, with_compiled_architectures
 from relight.diagnose.wheels.binary import LIBRARIES
 from relight.diagnose.wheels.companions import companion_for
 from relight.diagnose.wheels.tables import DATA, cuda_of_tag, dotted, numbers

@@ -1,11 +1,10 @@
 import gc
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
-from support import sim
+from support import forks, sim
 from support.commands import Project
 
 
@@ -47,8 +46,8 @@ def protect(tmp_path, accelerator):
         return started[-1]
 
     yield start
-    for each in started:
-        each.close()
+    for protected in reversed(started):
+        protected.close()
 
 
 @pytest.fixture
@@ -68,13 +67,24 @@ def small_heap():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
-    thorough = tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
     for item in items:
-        if item.nodeid.startswith(thorough):
-            item.add_marker(pytest.mark.thorough)
         if "accelerator" in item._fixtureinfo.argnames:
             item.add_marker(pytest.mark.accelerator)
+    # Slurm's tests wait and hardly compute, so one worker takes them first while the others keep the cores busy.
+    items.sort(key=lambda item: "slurm" not in item.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Starts a slow test's processes from the fork server, those of its fixtures too."""
+    if not item.get_closest_marker("slow") or item.get_closest_marker("cold") or not forks.is_possible():
+        return (yield)
+    with forks.forking(tuple(name for mark in item.iter_markers("preload") for name in mark.args)):
+        return (yield)
+
+
+def pytest_sessionfinish():
+    forks.stop_servers()
 
 
 def pytest_configure():
@@ -83,3 +93,5 @@ def pytest_configure():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # The same under nohup. A handler is not inherited.
+        signal.signal(signal.SIGHUP, lambda *_: None)

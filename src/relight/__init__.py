@@ -5,12 +5,12 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from relight.memory.summary import summary
-    from relight.trainer.run import Run
+    from relight.memory.estimate.summary import summary
+    from relight.runtime.run import Run
 
 __all__ = ["Run", "protect", "restore", "summary"]
 # These import torch, which the commands must not.
-_LATE = {"Run": "relight.trainer.run", "summary": "relight.memory.summary"}
+_LATE = {"Run": "relight.runtime.run", "summary": "relight.memory.estimate.summary"}
 
 
 def __getattr__(name: str) -> Any:
@@ -30,7 +30,7 @@ def protect(*, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal[
     `dir` is the run folder; by default a new one under relight-runs/. `on_bad_batch` defaults to "stop". Where
     protection is on already, as under `relight run`, only what is given changes, and a folder named earlier stays.
     """
-    from relight.trainer.protection import protect_this_process
+    from relight.runtime.bootstrap import protect_this_process
 
     protect_this_process(dir, on_bad_batch)
 
@@ -43,21 +43,21 @@ def restore(*, dir: str | os.PathLike[str] | None = None, **objects: Any) -> int
     """
     from pathlib import Path
 
-    from relight.state.objects import check_stateful
+    from relight.runtime.process import ProtectedProcess
     from relight.state.restore import restore
-    from relight.trainer.protection import Protection
+    from relight.state.serialize.objects import check_stateful
 
     check_stateful(objects, "relight.restore")
     step = restore(objects, None if dir is None else Path(dir))
-    if Protection.active:
-        Protection.active.restored(step)
+    if ProtectedProcess.active:
+        ProtectedProcess.active.mode.on_restore(step)
     return step
 
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext relight` calls."""
-    importlib.import_module("relight.integrations.ipython").load(shell)
+    importlib.import_module("relight.integrations.ipython.extension").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module("relight.integrations.ipython").unload()
+    importlib.import_module("relight.integrations.ipython.extension").unload()

@@ -1,3 +1,5 @@
+"""`python -m relight`."""
+
 from relight.cli.main import main
 
 if __name__ == "__main__":

@@ -11,13 +11,14 @@ from contextlib import suppress
 
 import psutil
 
-from relight.record.checkpoint import list_checkpoints
-from relight.record.errors import RecordError
+from relight.record.checkpoint.manifest import list_checkpoints
+from relight.record.events.reader import read_run_state
+from relight.record.events.writer import read_steps_passed
 from relight.record.folder import RunFolder
-from relight.record.history import read_history
-from relight.record.journal import read_steps_passed
 from relight.report.report import Report
+from relight.util.errors import RecordError
 from support.commands import CHECKOUT, RELIGHT, wait_until
+from support.private import saving_every
 from support.ranks import processes_in
 
 SCRIPT = CHECKOUT / "tests/campaign/victim.py"
@@ -125,7 +126,7 @@ class Episode:
         ranks = ["--nproc", self.ranks] * (self.ranks > 1)
         options = [*ranks, "--dir", folder, "--on-bad-batch", "skip", "--max-restarts", len(self.plan)]
         bad = [each for each in self.plan if each[1] in BAD_DATA]
-        env = {"_RELIGHT_SAVE_EVERY_S": "0.05", "TMPDIR": str(self._temporary), "OMP_NUM_THREADS": "1"}
+        env = {**saving_every(0.05), "TMPDIR": str(self._temporary), "OMP_NUM_THREADS": "1"}
         env["RELIGHT_SPARE_AFTER_S"] = self._spare_after_s if folder == "run" else "inf"
         with (self.project.path / f"{folder}.log").open("a") as log:
             command = [*RELIGHT, "run", *options, "--snapshot-every", 2, SCRIPT, folder, self.layout, self.steps]
@@ -160,16 +161,16 @@ class Episode:
         return failed
 
     def _failures(self):
-        return sum(each.action in ("stopped", "restarted") for each in read_history(self.folder).incidents)
+        return sum(each.action in ("stopped", "restarted") for each in read_run_state(self.folder).incidents)
 
     def _restarts_after(self, strike, rank, *causes):
-        restarts, self._failures_before = read_history(self.folder).restarts, self._failures()
+        restarts, self._failures_before = read_run_state(self.folder).restarts, self._failures()
         strike()
         wait_until(
-            lambda: read_history(self.folder).restarts > restarts or self.running.poll() is not None, "it restarts"
+            lambda: read_run_state(self.folder).restarts > restarts or self.running.poll() is not None, "it restarts"
         )
         self._forget_trainers()
-        failures = [each for each in read_history(self.folder).incidents if each.action == "restarted"]
+        failures = [each for each in read_run_state(self.folder).incidents if each.action == "restarted"]
         found = [(each.cause, each.rank) for each in failures[self._failures_before :]]
         if found not in ([(cause, rank)] for cause in causes):
             self.problems.append(("wrong diagnoses", f"{found} for {causes[0]} on rank {rank}"))
@@ -215,7 +216,7 @@ class Episode:
                 self.problems.append(("inexact resumes", f"on rank {rank}"))
         skipped = [
             (each.step, each.cause, each.rank)
-            for each in read_history(self.folder).incidents
+            for each in read_run_state(self.folder).incidents
             if each.action == "skipped"
         ]
         planned = [(step, BAD_DATA[kind], rank) for step, kind, rank in self.plan if kind in BAD_DATA]

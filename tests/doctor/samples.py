@@ -3,8 +3,8 @@
 import struct
 from pathlib import Path
 
-from relight.diagnose.environment.diagnosis import Diagnosis, diagnose
-from relight.diagnose.environment.pasted.report import read_report
+from relight.diagnose.doctor.diagnosis import Diagnosis, diagnose
+from relight.diagnose.doctor.pasted.report import read_report
 
 LINUX = "Rocky Linux 9.3 (Blue Onyx) (x86_64)"
 WINDOWS = "Microsoft Windows 11 Home"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from relight.diagnose.cgroup import Memory, allotted_cores, memory
+from relight.util.cgroup import Memory, allotted_cores, memory
 
 NO_LIMIT = "9223372036854771712"
 

@@ -11,10 +11,15 @@ from click.testing import CliRunner
 from doctor.samples import collect_env, install
 
 from relight.cli.main import main
-from relight.diagnose.environment import describe, interpreter
+from relight.diagnose.doctor import describe, interpreter
 
 DOCTOR = ("-m", "relight", "doctor")
 A100 = "NVIDIA A100-PCIE-40GB:8.0"
+CPU_AS_GPU = """
+import torch
+torch.cuda.init = lambda: None
+torch.ones = lambda *size, device, ones=torch.ones: ones(*size)
+"""
 
 
 def test_a_report_from_a_file_or_standard_input(tmp_path):
@@ -107,10 +112,11 @@ def test_a_launch_that_hangs_is_ended(site, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
-def test_the_launch_computes_what_it_expects_with_a_real_torch_on_the_cpu(monkeypatch):
-    on_cpu = interpreter._LAUNCH.replace("torch.cuda.init()", "").replace('"cuda:%d" % index', '"cpu"')
-    monkeypatch.setattr(interpreter, "_LAUNCH", on_cpu)
+def test_the_launch_computes_what_it_expects_with_a_real_torch_on_the_cpu(site, monkeypatch):
+    (site / "sitecustomize.py").write_text(CPU_AS_GPU)
+    monkeypatch.setenv("PYTHONPATH", str(site))
     assert interpreter.launch_kernels(sys.executable).error is None
 
 

@@ -6,11 +6,11 @@ import textwrap
 import pytest
 from doctor.samples import WINDOWS, collect_env, diagnosed, incompatible_warning, smi
 
-from relight.diagnose.causes import CAUSES
-from relight.diagnose.environment.pasted.report import read_report
-from relight.diagnose.environment.pasted.text import decoded
+from relight.diagnose.doctor.pasted.report import read_report
+from relight.diagnose.doctor.pasted.text import decoded
 from relight.diagnose.wheels.builds import builds
 from relight.diagnose.wheels.tables import dotted, numbers, rows
+from relight.incidents.causes.catalogue import CAUSES
 from relight.report.doctor import diagnosis_text
 
 
@@ -135,6 +135,11 @@ def test_how_a_report_is_pasted_does_not_change_what_is_read(seed):
         assert found == read_report(report)
         assert (found.driver, found.python, found.torch.version) == (driver, (3, python), torch)
         assert (found.capabilities, found.torch.architectures) == ((numbers(row["capability"]),), build.architectures)
+
+
+def test_a_report_in_a_legacy_code_page():
+    report = collect_env("Tesla T4")
+    assert read_report(decoded(report.replace(" ", "\u00a0").encode("cp1252"), "report")) == read_report(report)
 
 
 @pytest.mark.parametrize("width", range(20, 100, 7))

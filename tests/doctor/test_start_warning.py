@@ -3,9 +3,9 @@ import ctypes
 import pytest
 from doctor.samples import install
 
-from relight.diagnose import nvml
-from relight.diagnose.environment import quick
+from relight.diagnose.doctor import preflight
 from relight.report.start_warning import start_warning
+from relight.util import nvml
 
 ASK = (
     "-c",
@@ -53,7 +53,7 @@ def test_any_other_start_is_left_alone(on_machine, site, torch, machine):
 
 def test_a_fault_in_the_check_is_swallowed(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: None)
-    monkeypatch.setattr(quick, "doomed_start", lambda: 1 / 0)
+    monkeypatch.setattr(preflight, "preflight", lambda: 1 / 0)
     assert start_warning() is None
 
 
@@ -76,9 +76,9 @@ def test_the_driver_is_asked_only_if_its_files_leave_a_doubt(tmp_path, site, mon
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     asked, folder = [], install(site)
-    monkeypatch.setattr(quick, "package_folder", lambda name: str(folder))
-    monkeypatch.setattr(nvml, "read_nvml", lambda timeout_s: asked.append(timeout_s) or nvml.Reading())
-    assert quick.doomed_start(tmp_path) is None
+    monkeypatch.setattr(preflight, "package_folder", lambda name: str(folder))
+    monkeypatch.setattr(nvml, "read_nvml", lambda timeout_s: asked.append(timeout_s) or nvml.NvmlInfo())
+    assert preflight.preflight(tmp_path) is None
     assert bool(asked) == is_asked
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from doctor.samples import WINDOWS, collect_env, diagnosed, incompatible_warning, smi
 
-from relight.diagnose.environment.diagnosis import diagnose
-from relight.diagnose.environment.facts import Installer, Limits
-from relight.diagnose.environment.pasted.report import read_report
+from relight.diagnose.doctor.diagnosis import diagnose
+from relight.diagnose.doctor.facts import Installer, Limits
+from relight.diagnose.doctor.pasted.report import read_report
 from relight.diagnose.wheels.tables import cuda_of_tag, dotted, rows
 from relight.report.doctor import diagnosis_text
 

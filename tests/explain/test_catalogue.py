@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from relight.diagnose.causes import CAUSES, all_phrases, cause_of_error
 from relight.diagnose.logs.explain import explain_text
-from relight.diagnose.phrases import phrases_of, squash
+from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error
+from relight.incidents.causes.phrases import normalize, phrases_of
 from support.logs import MESSAGES, PROGRESS, traceback
 
 
@@ -14,7 +14,7 @@ def test_every_row_is_found_and_has_advice(name):
     cause, message = CAUSES[name], MESSAGES[name]
     assert cause.advice
     assert set(cause.follows) <= CAUSES.keys() - {name}
-    assert bool(cause.wordings) == (message is not None)
+    assert bool(cause.patterns) == (message is not None)
     if message is not None:
         found = explain_text(PROGRESS + traceback(message))
         assert (found.cause, found.certain) == (name, name != "exception")
@@ -23,14 +23,14 @@ def test_every_row_is_found_and_has_advice(name):
 
 
 def test_no_phrase_is_so_short_that_it_matches_by_chance():
-    unguarded = [phrase for _, wording, phrase in all_phrases() if not (wording.line or wording.near)]
+    unguarded = [phrase for _, pattern, phrase in all_phrases() if not (pattern.line or pattern.near)]
     assert [phrase.pattern for phrase in unguarded if len(phrase.pattern) < 9] == []
 
 
 def test_a_template_has_choices_numbers_and_gaps():
     phrases = phrases_of("{Target|Label} # is ... bounds")
-    assert [phrase.is_in(squash("“label” -12 is\nout of BOUNDS")) for phrase in phrases] == [False, True]
-    assert not any(phrase.is_in(squash("Label x is out of bounds")) for phrase in phrases)
+    assert [phrase.is_in(normalize("“label” -12 is\nout of BOUNDS")) for phrase in phrases] == [False, True]
+    assert not any(phrase.is_in(normalize("Label x is out of bounds")) for phrase in phrases)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_importing_the_catalogue_compiles_nothing():
     program = (
         "import dataclasses, enum, functools, re, string\n"
         "re._compile = None\n"
-        "from relight.diagnose.causes import CAUSES\n"
-        "assert not any('phrases' in vars(each) for cause in CAUSES.values() for each in cause.wordings)"
+        "from relight.incidents.causes.catalogue import CAUSES\n"
+        "assert not any('phrases' in vars(each) for cause in CAUSES.values() for each in cause.patterns)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == ""

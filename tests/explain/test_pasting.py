@@ -110,6 +110,17 @@ def test_a_hole_of_zeros_does_not_make_a_log_binary():
     assert explain_stream(io.BytesIO(data)).cause == "disk-full"
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(b"\x96\x88\n", b"\xe2\x96"), (b"caf\xe9 \xff\x80\n", b""), (bytes(999), b"")],
+    ids=["cut in mid-character", "stray bytes", "rotated while open"],
+)
+def test_damage_to_a_utf_8_log_leaves_the_rest_of_its_text_alone(before, after):
+    message = MESSAGES["disk-full"] + " 训练"
+    found = explain_stream(io.BytesIO(before + traceback(message).encode() + after))
+    assert (found.cause, found.evidence) == ("disk-full", [message])
+
+
 def test_a_traceback_inside_a_json_record():
     found = explain_text(json.dumps({"level": "error", "message": traceback("KeyError: 3")}))
     assert (found.cause, found.frame.line) == ("exception", 22)

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
-from relight.record.journal import Journal
-from support.commands import CHECKOUT
+from support.commands import WITH_SUPPORT
+from support.frameworks import PRELOADED
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload(*PRELOADED)]
 
-PATHS = {"PYTHONPATH": str(CHECKOUT / "tests")}
 SCRIPT = """
 import os, signal, sys, warnings
 import torch
@@ -48,7 +48,7 @@ for _ in range(3 if fault == "none" else 1):
 def run(project):
     script = project.write(SCRIPT)
     options = ["--dir", "run", "--snapshot-every", "2"]
-    return lambda *arguments, **more: project.relight("run", *options, script, *arguments, env=PATHS, **more)
+    return lambda *arguments, **more: project.relight("run", *options, script, *arguments, env=WITH_SUPPORT, **more)
 
 
 def test_sigterm_is_no_finish_though_lightning_exits_with_0(project, run):
@@ -59,7 +59,7 @@ def test_sigterm_is_no_finish_though_lightning_exits_with_0(project, run):
 
 def test_with_the_callback_sigterm_loses_no_step_and_later_fits_stay_protected(project, run):
     assert run("sigterm", "--resumable").returncode == 143
-    Journal(RunFolder(project.path / "run")).restarted(dropping=6)  # As after that batch had crashed twice.
+    EventWriter(RunFolder(project.path / "run")).restarted(dropping=6)  # As after that batch had crashed twice.
     resumed = run("none", "--resumable")
     assert resumed.returncode == 0, resumed.stderr
     assert "resuming from step 5" in resumed.stderr
@@ -85,6 +85,6 @@ def test_a_replay_gets_its_batch_through_accelerates_loader(project):
 
     fit_with_accelerate(Rooted(), [{"x": torch.randn(4) * (n != 13), "labels": 0} for n in range(32)], "cpu")
     """
-    assert project.relight("run", project.write(script), env=PATHS).returncode == 1
-    found = json.loads(project.relight("replay", "--json", env=PATHS).stdout)
+    assert project.relight("run", project.write(script), env=WITH_SUPPORT).returncode == 1
+    found = json.loads(project.relight("replay", "--json", env=WITH_SUPPORT).stdout)
     assert (found["op"], found["samples"]) == ("sqrt", [13])

@@ -5,20 +5,30 @@ import signal
 
 import pytest
 
-from support.commands import CHECKOUT
+from support.commands import WITH_SUPPORT
+from support.frameworks import PRELOADED
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload(*PRELOADED)]
+
+KILLED_AT = (5, 8)  # At the edge of an epoch, and inside one.
 
 
-def test_every_way_of_training(project):
-    tests = str(CHECKOUT / "tests")
-    result = project.python("-m", "support.driven", env={"PYTHONPATH": tests})
-    assert result.returncode == 0, result.stderr
-    found = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len(found) == 15
-    for each in found:
-        assert each["codes"] == [0, -signal.SIGKILL, -signal.SIGKILL, 0], (each["name"], result.stderr)
-        assert each["results"][0] == each["results"][1], each["name"]
-        assert each["resumed_at"] == ([4, 7] if "two optimizers" in each["name"] else [5, 8]), each["name"]
-    assert "not exact" not in result.stderr
-    assert "not be exact" not in result.stderr
+@pytest.mark.parametrize(("framework", "ways"), [("trainer", 5), ("lightning", 7), ("accelerate", 3)])
+def test_every_way_of_training(framework, ways, project):
+    def driven(*arguments, **options):
+        return project.python("-m", "support.driven", *arguments, env=WITH_SUPPORT, **options)
+
+    names = [name for name in driven().stdout.splitlines() if name.startswith(framework)]
+    assert len(names) == ways
+    for name in names:
+        (home := project.path / name).mkdir()
+        lives = [["plain"], *(["resumed", "run", step] for step in KILLED_AT), ["resumed", "run"]]
+        results = [driven(name, *arguments, cwd=home) for arguments in lives]
+        messages = "".join(each.stderr for each in results)
+        assert [each.returncode for each in results] == [0, -signal.SIGKILL, -signal.SIGKILL, 0], (name, messages)
+        assert json.loads((home / "plain").read_text()) == json.loads((home / "resumed").read_text()), name
+        events = map(json.loads, (home / "run/events.jsonl").read_text().splitlines())
+        resumed_at = [each["step"] for each in events if each["event"] == "resume"]
+        assert resumed_at == ([4, 7] if "two optimizers" in name else [5, 8]), name
+        assert "not exact" not in messages
+        assert "not be exact" not in messages

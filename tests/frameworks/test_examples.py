@@ -12,6 +12,7 @@ from nbclient import NotebookClient
 from safetensors.torch import load_file
 
 from support.commands import CHECKOUT
+from support.frameworks import PRELOADED
 from support.kernel import kernel_environment, local_kernel
 from support.protected import assert_same
 
@@ -48,6 +49,7 @@ def tiny(frameworks, tmp_path_factory):
     return folder
 
 
+@pytest.mark.preload(*PRELOADED)
 @pytest.mark.parametrize("framework", ["trainer", "lightning", "accelerate"])
 def test_bad_batches_and_a_kill(framework, project, tiny, protect, choose_device, monkeypatch):
     from transformers import AutoModelForSequenceClassification
@@ -60,9 +62,10 @@ def test_bad_batches_and_a_kill(framework, project, tiny, protect, choose_device
     protected = protect()
     with pytest.raises(IndexError) as failure:
         runpy.run_path(sys.argv[0])
-    (incident,) = protected.training.explain([failure.value])
+    report = protected.shutdown(failure.value)
+    (incident,) = report.incidents
     assert (incident.cause, incident.samples) == ("label-out-of-range", [17])
-    folder = protected.training.rescuer.rescue(failure.value).partition("from_pretrained('")[2].partition("'")[0]
+    folder = report.message.partition("from_pretrained('")[2].partition("'")[0]
     rescued, facts = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
     assert (rescued.num_labels, any(facts.values())) == (3, False)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from relight.record.events.reader import read_run_state
 from relight.record.folder import runs_at
-from relight.record.history import read_history
-from support.commands import Project
+from support.commands import Project, frames_in_relight
 from support.kernel import Kernel
 
 pytestmark = pytest.mark.slow
@@ -100,7 +100,7 @@ def test_a_bad_index_is_an_error_in_the_cell_and_training_goes_on(kernel, tmp_pa
     assert "module 0, an Embedding(20, 8), got index 25; it takes 0 to 19." in cell.error
     assert "sample 19" in cell.error
     assert re.search(r"In\[\d+\]:\d+ +return nn.functional.cross_entropy", cell.error)
-    assert "relight/guard" not in cell.traceback
+    assert frames_in_relight(cell.traceback) == []
     assert "the weights are unharmed" in cell.stderr
     assert "got index" not in cell.stderr
     assert kernel.value("digest(model) == seen['last']")
@@ -145,6 +145,22 @@ def test_a_step_that_is_spread_over_cells_never_applies_a_swapped_value(kernel, 
 def test_skip_drops_the_batch(kernel):
     cell = kernel.run("relight.protect(on_bad_batch='skip')\nlabels[3] = 9\ntrain(model, optimizer)")
     assert "label out of range at step 0 (step skipped)" in cell.stderr
+
+
+@pytest.mark.accelerator
+def test_a_skipped_nan_step_does_not_advise_a_replay_that_would_be_refused(kernel, tmp_path):
+    source = """
+    relight.protect(on_bad_batch="skip")
+    train(model, optimizer)
+    (loss_of(model, words, labels) * float("nan")).backward()
+    optimizer.step()
+    """
+    said = kernel.run(source).stderr
+    assert "NaN or infinity at step 5 (step skipped)" in said
+    assert "Look for a log of 0" in said
+    assert "relight replay" not in said
+    (incident,) = Project(tmp_path).report()["incidents"]
+    assert "relight replay" not in " ".join(incident["advice"])
 
 
 @pytest.mark.accelerator
@@ -344,17 +360,17 @@ def test_a_kernel_that_is_killed_leaves_its_newest_weights(own_kernel, tmp_path)
     assert not kernel.attempt("train(model, optimizer)").ok
     kernel.run("labels[12] = 0\ntrain(model, optimizer)")
     trained = kernel.value("(digest(model), moments(optimizer))")
-    keeper = read_history(runs_at(tmp_path)[0]).keeper.pid
-    os.kill(keeper, signal.SIGSTOP)  # As if it had gigabytes to write.
+    writer = read_run_state(runs_at(tmp_path)[0]).writer.pid
+    os.kill(writer, signal.SIGSTOP)  # As if it had gigabytes to write.
     try:
         os.killpg(kernel.manager.provisioner.pid, signal.SIGKILL)
         kernel.restart(now=True)
         kernel.run(PREAMBLE + FRESH + "import relight")
         cell = kernel.attempt(
-            "print(relight.restore(model=model))", lambda cell: "waiting" in cell.stderr and go_on(keeper)
+            "print(relight.restore(model=model))", lambda cell: "waiting" in cell.stderr and go_on(writer)
         )
     finally:
-        go_on(keeper)
+        go_on(writer)
     assert cell.stdout == "6\n"
 
     kernel.run(FRESH)

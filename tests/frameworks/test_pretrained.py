@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from relight.record import exports
-from relight.record.persist import persist
+from relight.record.checkpoint import exports
+from relight.record.checkpoint.persist import persist
 from relight.report.text import saved_text
-from relight.state.objects import Saved
+from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.rescue import rescue
-from relight.state.source import Source
+from relight.state.serialize.objects import NamedObject
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -51,12 +51,12 @@ def save(request, protect):
         with torch.no_grad():
             for each in (each for each in model.parameters() if each.requires_grad):
                 each += torch.randn_like(each)
-        state = [Saved("model", model)]
+        state = [NamedObject("model", model)]
         if request.param == "rescue":
             return rescue(protected.folder, state, 1)
-        protected.training.saver.snapshots.take(state, 1, exact=False, overlap=False)
+        protected.snapshotter.take(state, 1, exact=False, overlap=False)
         with protected.memory.newest() as slot:
-            assert "model" in Source.of_slot(slot).entries
+            assert "model" in CheckpointReader.of_slot(slot).entries
         return persist(protected.memory, protected.folder)
 
     return save
@@ -126,10 +126,10 @@ def test_learned_prompts(transformers, peft, base, save, method, loads, capsys):
 
 
 def test_a_disk_that_fills_up_costs_only_the_extra_files(transformers, base, save, monkeypatch):
-    def full(path):
+    def full(path, chunks):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(exports, "create_private", full)
+    monkeypatch.setattr(exports, "write_chunks", full)
     checkpoint = save(nn.Sequential(transformers.AutoModelForCausalLM.from_pretrained(base)))
     checkpoint.verify("model")
     assert sorted(each.name for each in checkpoint.path.rglob("*.*") if each.is_file()) == [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import relight
-from relight.record.process import Process
+from relight.util.process import ProcessId
 from support.frameworks import FITS, Net
 from support.protected import assert_same, state_of
 
@@ -84,9 +84,9 @@ def test_a_rescued_optimizer_is_restored_into_accelerates_wrapper(choose_device,
     data[30]["labels"] = 3
     with pytest.raises(IndexError) as failure:
         FITS["accelerate"](trained, data, "cpu")
-    protected.training.rescuer.rescue(failure.value)
+    protected.shutdown(failure.value)
     model = Net()
     model, optimizer = Accelerator().prepare(model, torch.optim.Adam(model.parameters()))
-    monkeypatch.setattr(Process, "is_same", lambda *_: False)
+    monkeypatch.setattr(ProcessId, "is_same", lambda *_: False)
     assert relight.restore(model=model, optimizer=optimizer, dir=protected.folder.path) == 7
     assert {state["step"].item() for state in optimizer.state.values()} == {7}

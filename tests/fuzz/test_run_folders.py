@@ -4,12 +4,14 @@ import json
 import os
 import random
 import shutil
+from collections import Counter
 
 import pytest
 from click.testing import CliRunner
 
 from relight.cli.main import main
-from relight.record import files, history
+from relight.record.events import reader
+from relight.util import files
 from support.commands import CHECKOUT
 
 FIXTURES = CHECKOUT / "tests/fixtures"
@@ -66,7 +68,7 @@ def read(arguments):
 def test_damage(fixture, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", "")  # No Slurm is to be asked about the fixture's job.
-    folder = tmp_path / "run"
+    folder, reports = tmp_path / "run", Counter()
     for number in range(ROUNDS):
         seeded = random.Random(f"{fixture} {number}")
         shutil.rmtree(folder, ignore_errors=True)
@@ -75,11 +77,15 @@ def test_damage(fixture, tmp_path, monkeypatch):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         damage(seeded.choice(paths + [folder / "events.jsonl"] * (len(paths) // 2)), seeded)
         for arguments in READERS[: None if number % 50 == 0 else -1]:  # A bundle runs the doctor, which is slow.
-            read(arguments)
+            reports[" ".join(arguments)] += read(arguments).exit_code == 0
+    # Most damage is to one value or to a file that a reader does not need, and must not cost the whole report.
+    expected = [*READERS[:3], *READERS[3:4] * (fixture == "format-1-job")]
+    assert [each for each in expected if reports[" ".join(each)] < ROUNDS * 0.75] == [], reports
+    assert reports["bundle"]
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [("events.jsonl", history.LARGEST_EVENTS_BYTES), ("run.json", files.LARGEST_JSON_BYTES)]
+    ("name", "limit"), [("events.jsonl", reader.LARGEST_EVENTS_BYTES), ("run.json", files.LARGEST_JSON_BYTES)]
 )
 def test_a_file_past_its_limit_is_refused_unread(name, limit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -203,7 +204,9 @@ def test_on_the_cpu_torchs_own_exception_is_raised(protect):
     with pytest.raises(IndexError) as caught:
         look_up(DataLoader(sequences(), 8), "cpu")
     assert (type(caught.value), str(caught.value)) == (IndexError, "index out of range in self")
-    assert all("sample 21" in note for note in getattr(caught.value, "__notes__", []))
+    if sys.version_info >= (3, 11):  # Older exceptions take no notes.
+        (note,) = caught.value.__notes__
+        assert "sample 21" in note
 
 
 def test_an_error_in_a_dataset_has_phase_data(protect):

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from relight.guard import torch_private
 from relight.guard.errors import BadBatchError
-from relight.guard.table import TABLE
+from relight.guard.ops.table import TABLE
+from relight.torch_utils import compat
 from support.commands import CHECKOUT
 from support.protected import assert_same
 
@@ -197,19 +197,19 @@ def test_op(case, device, protect):
     assert bool(invalid) != (case in NEVER_INVALID)
 
     protected = protect("stop")
-    gate = protected.training.loop.gate
+    gate = protected.training.gate
     for seed in invalid:  # There is no optimizer yet, so each is checked at once.
         with pytest.raises((IndexError, RuntimeError)) as caught:
             compute(case, seed, device)
         assert isinstance(caught.value, BadBatchError) == (device != "cpu")
         assert protected.training.explain([caught.value])[0].op, seed
 
-    gate.policy = "skip"  # The one policy under which the CPU swaps values too.
+    gate.set_policy("skip")  # The one policy under which the CPU swaps values too.
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     optimizer.param_groups[0]["params"][0].neg()  # A forward pass has begun.
     for seed in SEEDS:
         results = compute(case, seed, device)
-        assert (gate.window.close([]).offence is not None) == (seed in invalid), seed
+        assert (gate._window.take_violation() is not None) == (seed in invalid), seed
         if seed in expected:
             assert_same(results, expected[seed])
 
@@ -219,7 +219,7 @@ def test_every_row_has_a_case_and_is_in_the_manual():
     manual = (CHECKOUT / "docs" / "asserts.md").read_text()
     for row in TABLE:
         for name in row.ops.split():
-            assert torch_private.overloads(name, row.only)
+            assert compat.overloads(name, row.only)
             if not name.endswith("backward"):
                 assert name in tested
                 assert name.strip("_").removesuffix("_only").removesuffix("_forward").removesuffix("_impl") in manual
@@ -317,7 +317,7 @@ def test_one_op_in_each_call_chain_is_guarded(accelerator, protect):
     protected, table = protect(), torch.nn.Embedding(5, 2).to(accelerator)
     optimizer = torch.optim.SGD(table.parameters())
     table(torch.zeros(20, dtype=torch.long, device=accelerator))  # embedding calls index_select, and that gather
-    assert len(protected.training.loop.gate.window.ledger) == 1
+    assert len(protected.training.gate._window.pending) == 1
     optimizer.step()
 
 

@@ -66,9 +66,20 @@ def one_ahead(loader):
     return (batch for batch, _ in itertools.pairwise(itertools.chain(loader, [None])))
 
 
-@pytest.mark.parametrize("wrap", [one_ahead, lambda loader: fetching_ahead(loader, 4)], ids=["one ahead", "in groups"])
-@pytest.mark.parametrize("guilty", [9, 15])
-def test_a_wrapper_that_fetches_ahead(wrap, guilty, device, protect):
+def in_groups(loader):
+    return fetching_ahead(loader, 4)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "guilty", "suspects"),
+    [
+        (one_ahead, 9, [9, 10]),
+        (one_ahead, 15, None),  # By then the loader's iterator is gone, and its batches are no longer in hand.
+        (in_groups, 9, [8, 9, 10, 11]),
+        (in_groups, 15, [12, 13, 14, 15]),
+    ],
+)
+def test_a_wrapper_that_fetches_ahead(wrap, guilty, suspects, device, protect):
     protected, table = protect(), nn.Embedding(20, 2).to(device)
     optimizer = torch.optim.SGD(table.parameters())
 
@@ -80,7 +91,7 @@ def test_a_wrapper_that_fetches_ahead(wrap, guilty, device, protect):
     assert (incident.samples, incident.samples_exact) == ([guilty], True)
     incident = protected.incident_of(lambda: train(lambda ids: ids + 1))  # Now no batch holds the value.
     assert not incident.samples_exact
-    assert incident.samples is None or guilty in incident.samples
+    assert incident.samples == suspects
 
 
 def test_a_buffer_set_after_a_good_step_survives_the_next_bad_one(device, protect):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from relight.record.secrets import REMOVED
+from relight.util.secrets import REMOVED
 from support.commands import RELIGHT
 from support.jobs import TRAINING, WAITING
 

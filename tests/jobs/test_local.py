@@ -6,7 +6,7 @@ import zipfile
 import psutil
 import pytest
 
-from relight.jobs.registry import find_job
+from relight.jobs.index import find_job
 from support.commands import RELIGHT, is_gone, wait_until
 from support.jobs import WAITING
 
@@ -72,6 +72,7 @@ def write_wheel(folder, name, version):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_requirements_are_built_once_on_top_of_the_submitters_environment(jobs, project, home):
     write_wheel(project.path, "iniconfig", "0.0.1")  # pytest's own is installed below.
     project.write("--no-index\n--find-links .\n-r nested.txt\n", "requirements.txt")
@@ -94,6 +95,7 @@ def test_requirements_are_built_once_on_top_of_the_submitters_environment(jobs, 
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_container_job_goes_through_the_sites_apptainer(jobs, project, monkeypatch):
     """With a stand-in, which checks the form of each call and runs its command on this machine."""
     stand_in = f"""

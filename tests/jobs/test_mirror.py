@@ -5,15 +5,16 @@ import signal
 
 import pytest
 
-from relight.jobs.registry import find_job
+from relight.jobs.index import find_job
 from support.commands import Project
 from support.jobs import TRAINING, WAITING, last_weights
+from support.private import saving_every
 
 
 @pytest.mark.slow
 def test_a_run_goes_on_from_the_mirror_when_its_machine_is_lost(jobs, project, minio, uninterrupted, tmp_path_factory):
     bucket = minio.new_bucket()
-    url, often = f"s3://{bucket}/runs/one", {"_RELIGHT_SAVE_EVERY_S": "2", "AWS_MAX_ATTEMPTS": "1"}
+    url, often = f"s3://{bucket}/runs/one", {**saving_every(2), "AWS_MAX_ATTEMPTS": "1"}
     job = jobs.submit("--mirror", url, "--snapshot-every=1", project.write(TRAINING), env=often)
     jobs.wait(job, lambda status: (status["mirror"]["step"] or 0) >= 1)
     minio.kill()

@@ -1,7 +1,7 @@
 import pytest
 
-from relight.record.secrets import REMOVED, known_secrets, scrubbed, scrubbed_fields, without_secrets
-from relight.supervisor.relay import Censor
+from relight.supervisor.output.relay import Redactor
+from relight.util.secrets import REMOVED, known_secrets, scrubbed, scrubbed_fields, without_secrets
 
 PLANTED = "q7Zk2mW9xLp4Rt8v"
 
@@ -76,6 +76,6 @@ def test_a_variables_value_is_removed_under_any_option(monkeypatch):
 
 @pytest.mark.parametrize("read_bytes", [1, 3, 7, 100])
 def test_a_log_loses_a_secret_however_the_reads_fall(read_bytes):
-    output, censor = b"a sesecret-one, secret-on, secret-two\nsec", Censor(b"X", b"secret-one", b"secret-two")
+    output, censor = b"a sesecret-one, secret-on, secret-two\nsec", Redactor(b"X", b"secret-one", b"secret-two")
     kept = [censor.cleaned(output[start : start + read_bytes]) for start in range(0, len(output), read_bytes)]
     assert (b"".join(kept), censor.held) == (b"a seX, secret-on, X\n", b"sec")

@@ -6,13 +6,13 @@ import textwrap
 import psutil
 import pytest
 
-from relight.jobs.registry import find_job
-from relight.record.history import read_history
+from relight.jobs.index import find_job
+from relight.record.events.reader import read_run_state
 from support.commands import RELIGHT
 from support.jobs import TRAINING, WAITING, last_weights
 from support.services import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cold]
 
 
 def test_pending_reasons_are_given_in_plain_words(jobs, project, slurm):
@@ -117,7 +117,7 @@ def test_after_scancel_nothing_comes_back(jobs, project, slurm):
 def test_a_job_that_is_killed_outright_has_failed_and_can_be_submitted_again(jobs, project, slurm):
     job = jobs.submit("--on=slurm", "--gpus=0", project.write(WAITING), "go")
     jobs.wait_for_log(job, "waiting")
-    supervisor = psutil.Process(read_history(find_job(job).run).processes[0].pid)
+    supervisor = psutil.Process(read_run_state(find_job(job).run).processes[0].pid)
     own = ["head", str(find_job(job).path)]
     (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
     for process in (head, supervisor, *supervisor.children(recursive=True)):

@@ -9,8 +9,8 @@ from xml.sax.saxutils import escape
 
 import pytest
 
-from relight.jobs.s3.download import PIECE_BYTES
-from relight.jobs.s3.targets import WORKSHOP
+from relight.s3.download import PIECE_BYTES
+from relight.s3.targets import STAGING_DIR
 from support.commands import RELIGHT, wait_until
 from support.services.minio import KEY, SECRET
 
@@ -42,7 +42,7 @@ def test_more_than_one_page_arrives_and_only_changes_are_fetched_again(project, 
     minio.put_many(bucket, {f"data/{name}": content for name, content in objects.items()})
     assert "2500 downloaded" in stage(project, f"s3://{bucket}/data")
     assert files_in(project.path / "data") == objects
-    assert not (project.path / "data" / WORKSHOP).exists()
+    assert not (project.path / "data" / STAGING_DIR).exists()
 
     objects["part-1/1.txt"] = b"X"
     minio.client.put_object(Bucket=bucket, Key="data/part-1/1.txt", Body=b"X")
@@ -174,7 +174,7 @@ def test_a_profile_gives_the_server_and_the_credentials(project, minio, home, mo
 def test_no_key_leads_out_of_the_folder(project, on_loopback):
     """MinIO refuses such keys, and Amazon does not. So this server is a stand-in."""
     good = {"fine": b"fine", "new\nline": b"new", "both/inner": b"inner"}
-    bad = ["../escaped", "a/../../escaped", f"/{project.path}/escaped", "link/escaped", "both", f"{WORKSHOP}/lock"]
+    bad = ["../escaped", "a/../../escaped", f"/{project.path}/escaped", "link/escaped", "both", f"{STAGING_DIR}/lock"]
     objects = {f"p/{name}": content for name, content in (good | dict.fromkeys([*bad, "n" * 300], b"bad")).items()}
 
     class Server(http.server.BaseHTTPRequestHandler):

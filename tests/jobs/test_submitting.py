@@ -6,13 +6,15 @@ import pytest
 from click.testing import CliRunner
 
 from relight.cli.main import main
-from relight.jobs.errors import JobError
+from relight.jobs.backends.slurm import commands
+from relight.jobs.backends.slurm.reasons import NEVER, reason_in_words, why_impossible
+from relight.jobs.job import Job, State
 from relight.jobs.logs import read_log, tail
-from relight.jobs.request import Request, parse_duration_s, parse_memory_mib
-from relight.jobs.slurm import commands
-from relight.jobs.slurm.reasons import NEVER, reason_in_words, why_impossible
-from relight.record.launch import Program
+from relight.jobs.request import Resources, parse_duration_s, parse_memory_mib
+from relight.jobs.status import status_of
+from relight.record.config import Program
 from relight.record.start import start_run
+from relight.util.errors import CommandError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1-job"
 
@@ -107,7 +109,7 @@ def test_times_and_sizes():
     assert {text: parse_memory_mib(text) for text in sizes} == sizes
     for text in ("", "-1", "1e9", "1:2:3:4", "٣"):
         for parse in (parse_duration_s, parse_memory_mib):
-            with pytest.raises(JobError):
+            with pytest.raises(CommandError):
                 parse(text)
 
 
@@ -138,12 +140,40 @@ def test_a_request_is_held_against_each_kind_of_node(monkeypatch):
         *["gpu|64|256000|1-00:00:00|1-2|gpu:h100:8(S:0-1)"] * 3,
     ]
     monkeypatch.setattr(commands, "call", lambda _: "\n".join(lines))
-    machines = commands.machines()
+    machines = commands.sinfo_rows()
     assert [each.gpus for each in machines] == [0, 4, 8, 8, 8]
-    assert why_impossible(Request(gpus=1), machines).endswith("have at most 0. It would fit partition gpu")
-    assert why_impossible(Request(gpus=1, partition="cpu,gpu"), machines) is None
-    assert why_impossible(Request(gpus=8, nodes=4, partition="gpu"), machines).endswith("has 3 of that size")
-    assert why_impossible(Request(gpus=8, nodes=3, partition="gpu"), machines).endswith("allows a job 2")
+    assert why_impossible(Resources(gpus=1), machines).endswith("have at most 0. It would fit partition gpu")
+    assert why_impossible(Resources(gpus=1, partition="cpu,gpu"), machines) is None
+    assert why_impossible(Resources(gpus=8, nodes=4, partition="gpu"), machines).endswith("has 3 of that size")
+    assert why_impossible(Resources(gpus=8, nodes=3, partition="gpu"), machines).endswith("allows a job 2")
+
+
+@pytest.mark.parametrize(
+    ("has_offset", "last_start", "cause"),
+    [
+        (True, "training\n", "killed"),
+        (True, "the script prints: part 2 of this job.\n", "killed"),
+        (True, "*** JOB 4711 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\nsaving the state of this job.\n", "time-limit"),
+        (False, "training\n", "killed"),
+        (False, "*** JOB 4711 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n", "time-limit"),
+    ],
+)
+def test_a_job_that_slurm_has_forgotten_is_judged_by_its_last_start(
+    tmp_path, monkeypatch, has_offset, last_start, cause
+):
+    monkeypatch.setattr(commands, "call", lambda _: "")
+    job = Job(shutil.copytree(FIXTURE, tmp_path / "run") / "jobs/1")
+    first_start = "slurmstepd: error: Detected 1 oom-kill event(s)\n"
+    job.log.write_text(f"{first_start}relight: start 2 of this job.\n{last_start}")
+    job.write_state(State(starts=2, log_offset=len(first_start) if has_offset else None))
+    assert status_of(job).scheduler.cause == cause
+
+
+def test_a_back_end_of_a_later_release_is_named_and_not_listed(call):
+    header = shutil.copytree(FIXTURE, Path("relight-runs/train-1")) / "jobs/1/job.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"on": "later"}))
+    assert "names a back end that this relight lacks: 'later'" in call("status", "4711").output
+    assert call("status", "--json").stdout == "[]\n"
 
 
 def test_a_log_that_cannot_be_read_is_named(call):

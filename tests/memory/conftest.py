@@ -1,9 +1,13 @@
 import gc
+from itertools import filterfalse
 
 import pytest
 import torch
 
+from relight.memory.heap import roots
 from support import sim
+
+_PYTEST = ("_pytest", "pytest", "pluggy", "xdist", "execnet", "__channelexec__", "__main__")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -17,9 +21,14 @@ def small_heap(accelerator_type):
 
 
 @pytest.fixture(autouse=True)
-def only_the_tests_variables(monkeypatch):
-    """pytest's frames lead to every test of the session, which takes long and may hold other tests' tensors."""
-    monkeypatch.setattr("relight.memory.roots.library_frames", lambda frames: [])
+def without_pytests_frames(monkeypatch):
+    """Keeps the search of the heap out of pytest's frames, which lead to every test of the session and its tensors."""
+    search = roots.library_frames
+
+    def is_pytests(frame):
+        return frame.f_globals.get("__name__", "").partition(".")[0] in _PYTEST
+
+    monkeypatch.setattr(roots, "library_frames", lambda frames: search(filterfalse(is_pytests, frames)))
 
 
 @pytest.fixture

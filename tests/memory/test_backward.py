@@ -9,8 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from relight.memory.splitting import Splitter
-from relight.record.journal import Journal
+from relight.record.metrics import read_steps
 from support.protected import count_syncs
 
 ROWS = 23
@@ -24,8 +23,7 @@ class Trainer:
         self.protected, self.most, self.fails_in, self.sizes = protected, ROWS, "forward", []
         self.layers = nn.Sequential(nn.Linear(4, 8), between(), nn.Linear(8, 5)).to(device)
         self.optimizer = torch.optim.SGD(self.layers.parameters(), lr=0.1)
-        training = protected.training
-        self._splitter = Splitter(training.loop, Journal(protected.folder), training.memory_watch, [self.layers])
+        self._splitter = protected.microbatcher([self.layers])
         self.x, self.y = torch.randn(ROWS, 6, 4).to(device), torch.randint(5, (ROWS, 6)).to(device)
         self.masked = self.y.clone()
         self.masked[:7], self.masked[7:15, 1:], self.masked[-4:] = -100, -100, -100
@@ -260,7 +258,7 @@ def test_autocast_and_a_scaler(protect, device, scaled_inside):
             scaler.update()
             model.optimizer.zero_grad()
         assert [each.action for each in model.protected.incidents] == ["split"] * (most < ROWS)
-        return model.layers.state_dict(), model.protected.training.loop.gate.window.loss
+        return model.layers.state_dict(), read_steps(model.protected.folder)[-1].loss
 
     torch.testing.assert_close(train(5), train(ROWS), rtol=0, atol=2e-3)
 
@@ -311,12 +309,24 @@ def test_the_sample_that_does_not_fit_is_named(protect, accelerator, allow):
     assert not any("halve" in each for each in incident.advice)
 
 
+def test_a_batch_that_cannot_be_split_is_still_advised_to_be_halved(protect, accelerator, allow):
+    protected = protect()
+    model = Trainer(protected, accelerator)
+    model.most = 10**9
+    x = torch.zeros(400_000, 4, device=accelerator)
+    allow(20)
+    incident = protected.incident_of(lambda: model.backward(lambda x, _: model(x).mean(), x, torch.ones(5)))
+    assert "run.backward cannot split it" in incident.summary
+    (advice,) = [text for text in incident.advice if "halve the batch" in text]
+    assert "run.backward" not in advice
+
+
 def test_the_gate_sees_one_pass_with_the_whole_loss(protect, device):
     model = Trainer(protect("skip"), device)
     model.most = 4
     loss = model.backward(lambda x, y: entropy(model(x), y), model.x, model.masked)
     model.optimizer.step()
-    assert model.protected.training.loop.gate.window.loss == loss.item()
+    assert read_steps(model.protected.folder)[-1].loss == loss.item()
     model.optimizer.zero_grad()
     model.y[20, 0] = 9
     model.backward(lambda x, y: entropy(model(x), y), model.x, model.y)

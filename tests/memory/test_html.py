@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from relight.record.incident import Incident
-from relight.record.launch import Program
+from relight.incidents.incident import Incident
+from relight.record.config import Program
+from relight.record.metrics import StepRow, StepWriter
 from relight.record.start import start_run
-from relight.record.steps import Row, StepWriter
 
 MARKUP = "</pre><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">{{ 7 * 7 }}"
 
@@ -42,7 +42,7 @@ def failed_run(journal):
         writer = StepWriter(journal.folder, rank)
         for step in range(1, 301):
             loss = math.nan if step == 40 else math.inf if step == 41 else 100 / step
-            writer.add(Row(step, step_s=0.03, loss=loss, host_process=2**28, device_allocated=step * 2**20))
+            writer.add(StepRow(step, step_s=0.03, loss=loss, host_process=2**28, device_allocated=step * 2**20))
         writer.close()
     for step in (40, 41):
         journal.incident(Incident(cause="non-finite", action="skipped", step=step, summary="The loss is nan."))

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from relight.memory.census import Census
-from relight.memory.growth import Floors
-from relight.memory.roots import Scope, library_frames, library_modules
-from relight.record.steps import read_steps
+from relight.memory.heap.heap_scan import HeapScan
+from relight.memory.heap.roots import Scope, library_frames, library_modules
+from relight.memory.leaks.growth import RollingMinima
+from relight.record.metrics import read_steps
 from support.protected import count_syncs
 
 MIB = 2**20
@@ -178,6 +178,31 @@ def test_a_leak_is_named_once_and_well_before_the_crash(script, holder, line, fi
         )
 
 
+def test_the_leak_finder_can_be_switched_off(protect, accelerator, allow, monkeypatch):
+    monkeypatch.setenv("RELIGHT_LEAK_FINDER", "0")
+    protected, steps = protect(), meter(accelerator)
+    allow(48)
+    with monkeypatch.context() as patch:
+        patch.setattr(HeapScan, "walk", lambda *_: pytest.fail("the heap was searched"))
+        with pytest.raises(torch.OutOfMemoryError) as raised:
+            deque(steps, maxlen=0)
+    protected.training.finish()
+    assert protected.incidents == []
+    assert read_steps(protected.folder)[-1].device_allocated > 40 * MIB
+    assert protected.shutdown(raised.value).incidents[0].holder.endswith("aux_meter.total")
+
+
+def test_a_leak_in_a_librarys_own_loop_is_named(protect, accelerator, allow):
+    library = {"__name__": "fitting"}
+    source = "def fit(loop):\n    history = []\n    while True:\n        loop.step(), history.append(loop.block())"
+    exec(compile(source, "/site-packages/fitting.py", "exec"), library)
+    protected = protect()
+    allow(48)
+    with pytest.raises(torch.OutOfMemoryError):
+        library["fit"](Loop(accelerator))
+    assert [(each.cause, each.holder) for each in protected.incidents] == [("memory-leak", "history")]
+
+
 def random_lengths(loop):
     while True:
         yield loop.model(loop.step(random.Random(loop.model[0].bias[0].item()).randint(8, 1024)))
@@ -322,7 +347,7 @@ def test_growth_that_no_variable_explains_is_marked_as_a_guess(protect, accelera
 
 def test_a_steady_run_is_recorded_with_no_sync_and_no_search(protect, accelerator, allow, monkeypatch):
     protected, loop, searched = protect(), Loop(accelerator), []
-    monkeypatch.setattr(Census, "walk", lambda census, *args: searched.append(census._device_type))
+    monkeypatch.setattr(HeapScan, "walk", lambda scan, *args: searched.append(scan._device_type))
     for _ in range(100):
         loop.step()
     assert accelerator not in searched
@@ -331,11 +356,11 @@ def test_a_steady_run_is_recorded_with_no_sync_and_no_search(protect, accelerato
     assert 0 < row.device_allocated < row.device_peak <= row.device_limit
     assert row.device_allocated <= row.device_reserved
     assert 0 < row.host_process < row.host_limit
-    assert count_syncs(accelerator, protected.training.memory_watch.stepped) == 0
+    assert count_syncs(accelerator, lambda: protected.training.monitor.on_step(101, 0.0)) == 0
 
 
 def test_the_floors_see_through_noise_and_keep_little():
-    noise, steady, rising = random.Random(0), Floors(), Floors()
+    noise, steady, rising = random.Random(0), RollingMinima(), RollingMinima()
     false = [
         each for _ in range(50_000) for each in steady.add(noise.uniform(0, 100)) if each.rise > 20 and each.steps >= 96
     ]
@@ -347,7 +372,7 @@ def test_the_floors_see_through_noise_and_keep_little():
     assert sum(map(len, steady._levels)) <= 4 * 16
 
 
-def test_a_census_runs_no_code_of_the_script_and_counts_shared_memory_once():
+def test_a_scan_runs_no_code_of_the_script_and_counts_shared_memory_once():
     class Proxy(list):
         def _refuse(self, *args):
             raise AssertionError("its code was run")
@@ -360,11 +385,11 @@ def test_a_census_runs_no_code_of_the_script_and_counts_shared_memory_once():
     freed = torch.zeros(MIB)
     freed.untyped_storage().resize_(0)
     odd = [freed, torch.zeros(MIB, device="meta"), torch.eye(3).to_sparse(), nn.LazyLinear(1), types.CellType()]
-    census = Census("cpu", with_ends=True)
+    scan = HeapScan("cpu", with_ends=True)
     variables = {"views": list(data.split(32)), "ring": ring, "many": [torch.zeros(1024) for _ in range(4096)]}
-    census.walk([Scope("", [*variables.items(), ("odd", odd)])])
-    census.close()
-    views, ring, many, odd = (each.bytes / MIB for each in census.root.children.values())
+    scan.walk([Scope("", [*variables.items(), ("odd", odd)])])
+    scan.close()
+    views, ring, many, odd = (each.bytes / MIB for each in scan.root.children.values())
     assert (views < 4, round(ring), 16 < many < 18, round(odd)) == (True, 2, True, 0)
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
-from relight.memory import account
 from relight.memory.device import Capacity, read_counters
+from relight.memory.oom import breakdown
 
 UNITS = {"B": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
 
@@ -31,7 +31,7 @@ class Script:
     def fail(self, work):
         incident = self.protected.incident_of(work)
         rows = (re.fullmatch(r" +([\d.]+) (\w+)  (.*)", line) for line in incident.details)
-        incident.held = {row[3].rpartition(".")[2]: float(row[1]) * UNITS[row[2]] for row in rows if row}
+        self.held = {row[3].rpartition(".")[2]: float(row[1]) * UNITS[row[2]] for row in rows if row}
         saved = [re.match(r"To save about ([\d.]+) (\w+)", each) for each in incident.advice]
         saved = [float(each[1]) * UNITS[each[2]] for each in saved if each]
         assert saved == sorted(saved, reverse=True)
@@ -55,15 +55,15 @@ def test_a_batch_that_is_too_large(script):
     incident = script.fail(lambda: script.step(8192))
     assert (incident.cause, incident.phase, incident.step) == ("gpu-out-of-memory", "forward", 1)
     assert "It asked for 8.0 MiB more" in incident.summary
-    assert [incident.held[each] for each in ("parameters", "gradients", "optimizer state")] == [1.5, 1.5, 3]
-    assert incident.held["activations"] == pytest.approx(40, abs=8)
+    assert [script.held[each] for each in ("parameters", "gradients", "optimizer state")] == [1.5, 1.5, 3]
+    assert script.held["activations"] == pytest.approx(40, abs=8)
     assert sorted(kinds(incident)) == ["checkpointing", "halve", "mixed"]
 
 
 def test_what_a_failed_backward_pass_has_freed_is_counted(script):
     incident = script.fail(lambda: script.model(script.batch(5000)).square().mean().backward())
     assert incident.phase == "backward"
-    assert 35 <= incident.held["activations"] <= 40
+    assert 35 <= script.held["activations"] <= 40
 
 
 def test_what_is_done_already_is_not_advised(script):
@@ -88,7 +88,7 @@ def test_an_evaluation_without_no_grad(script, sign):
     incident = script.fail(validate if sign == "name" else score)
     assert kinds(incident)[:2] == ["no_grad", "loss.item()"]
     assert "checkpointing" not in kinds(incident)
-    assert incident.held["outputs, with its graphs"] > 35
+    assert script.held["outputs, with its graphs"] > 35
 
 
 def test_a_model_that_is_trained_in_eval_mode_is_not_evaluated(script):
@@ -118,7 +118,7 @@ def test_variables_to_delete_are_named_and_the_batch_is_not(script):
         return old, teacher
 
     incident = script.fail(train)
-    assert (incident.held["old['embeddings']"], incident.held["teacher"], incident.held["x"]) == (20, 8, 5)
+    assert (script.held["old['embeddings']"], script.held["teacher"], script.held["x"]) == (20, 8, 5)
     assert re.findall(r"`del (.*?)`", " ".join(incident.advice)) == ["old['embeddings']", "teacher"]
     assert kinds(incident)[0] == "`del"
 
@@ -154,10 +154,10 @@ def test_the_cache_and_other_processes_are_read_from_cudas_message(script, monke
             "PyTorch but unallocated."
         )
 
-    monkeypatch.setattr(account, "read_capacity", lambda _: Capacity(16 * 2**30, 2**29))
-    monkeypatch.setattr(account, "read_counters", lambda each: read_counters(each)._replace(reserved=6 * 2**30))
+    monkeypatch.setattr(breakdown, "read_capacity", lambda _: Capacity(16 * 2**30, 2**29))
+    monkeypatch.setattr(breakdown, "read_counters", lambda each: read_counters(each)._replace(reserved=6 * 2**30))
     incident = script.fail(fail)
     names = ("other processes", "the allocator's cache", "the driver's context")
-    assert [incident.held[each] for each in names] == [9216, 4096, 512]
+    assert [script.held[each] for each in names] == [9216, 4096, 512]
     assert kinds(incident)[:2] == ["other process", "empty_cache"]
     assert "15.5 GiB of 16.0 GiB in use" in incident.summary

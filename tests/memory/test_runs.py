@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from relight.incidents.incident import Incident
 from relight.record.folder import RunFolder
-from relight.record.incident import Incident
-from relight.record.pieces import noted_pieces
-from relight.supervisor.restart import Fault, Restarts
+from relight.record.microbatch_hint import read_microbatch_hint
+from relight.supervisor.restart import Fault, RestartPolicy
 from support.commands import CHECKOUT
 
 pytestmark = pytest.mark.slow
@@ -125,7 +125,7 @@ def test_one_rank_that_runs_out_never_leaves_the_other_waiting(project):
 
 def test_format_1_of_the_note_is_still_read():
     folder = RunFolder(Path(__file__).parents[1] / "fixtures" / "format-1-memory")
-    assert (noted_pieces(folder, 0), noted_pieces(folder, 1)) == (4, 1)
+    assert (read_microbatch_hint(folder, 0), read_microbatch_hint(folder, 1)) == (4, 1)
 
 
 SHARDED = """
@@ -164,7 +164,7 @@ def test_sharded_ranks_are_restarted_with_smaller_pieces(project):
 
 
 def test_smaller_pieces_are_worth_another_restart():
-    restarts = Restarts(5)
+    restarts = RestartPolicy(5)
 
     def decide(rows):
         incident = Incident(cause="gpu-out-of-memory", step=3, size=rows)

@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from relight.record.errors import RecordError
+from relight.incidents.incident import Incident
+from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
-from relight.record.incident import Incident
-from relight.record.journal import Journal
-from relight.record.steps import Row, StepWriter, latest_figures, read_steps
+from relight.record.metrics import StepRow, StepWriter, latest_figures, read_steps
 from relight.report.plot import memory_svg
+from relight.util.errors import RecordError
 
 MIB = 2**20
 
@@ -24,7 +24,7 @@ def folder(tmp_path):
 def write(folder, steps, /, rank=0, **figures):
     writer = StepWriter(folder, rank)
     for step in steps:
-        writer.add(Row(step, **{name: figure(step) for name, figure in figures.items()}))
+        writer.add(StepRow(step, **{name: figure(step) for name, figure in figures.items()}))
     writer.close()
 
 
@@ -66,8 +66,8 @@ def test_each_rank_has_its_latest_figures(folder):
 
 def test_added_columns_are_passed_over_and_a_later_format_is_refused(folder):
     path, row = folder.path / "steps-0.bin", struct.pack("<15d", 1, 1, *range(13))
-    path.write_bytes(json.dumps({"format": 1, "columns": [*Row._fields, "new"]}).encode() + b"\n" + row)
-    assert read_steps(folder) == [Row(1, 1, *range(12))]
+    path.write_bytes(json.dumps({"format": 1, "columns": [*StepRow._fields, "new"]}).encode() + b"\n" + row)
+    assert read_steps(folder) == [StepRow(1, 1, *range(12))]
     path.write_bytes(b'{"format": 2, "columns": []}\n')
     with pytest.raises(RecordError, match="upgrade relight"):
         read_steps(folder)
@@ -90,7 +90,7 @@ def test_format_1_is_still_read():
 
 def test_the_chart_shows_what_was_recorded_and_keeps_text_as_text(folder):
     write(folder, range(1, 3001), host_process=lambda step: step * MIB, host_limit=lambda step: 4096 * MIB)
-    Journal(folder).incident(Incident(cause="<script>&", action="warned", step=100))
+    EventWriter(folder).incident(Incident(cause="<script>&", action="warned", step=100))
     texts = " ".join(ElementTree.fromstring(memory_svg(folder)).itertext())
     assert all(each in texts for each in ("Host memory, GiB", "limit", "<script>& at step 100", "3,000"))
     assert "Device" not in texts

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from relight import summary
+from relight.loop.tracker import StepPhase
 from support.protected import assert_same, state_of
 
 
@@ -86,7 +87,8 @@ def test_nothing_is_allocated_or_changed(protect, accelerator, allow, capsys):
     assert_same((state_of(model), torch.get_rng_state()), (state, random))
     assert not model.training
     assert model[0].weight.grad is None
-    assert protected.training.loop.gate.window.is_empty
+    assert protected.training.gate._window.is_empty
+    assert protected.training.loop.phase is StepPhase.IDLE
 
 
 def test_meta_lazy_and_repeated_layers():

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from relight.record.incident import Incident
-from relight.record.launch import Program
+from relight.incidents.incident import Incident
+from relight.record.config import Program
+from relight.record.metrics import StepRow, StepWriter
 from relight.record.start import start_run
-from relight.record.steps import Row, StepWriter
 from support.commands import RELIGHT, wait_until
 
 MIB = 2**20
@@ -50,7 +50,7 @@ def test_runs_are_found_wherever_they_are_and_shown_without_a_gpu(project, drive
     writer = StepWriter(elsewhere.folder, 0)
     for step in range(1, 101):
         figures = {"device_allocated": step * MIB, "device_limit": 1024 * MIB, "host_process": 300 * MIB}
-        writer.add(Row(step, time=time.time() - 600, step_s=0.25, loss=0.5, **figures))
+        writer.add(StepRow(step, time=time.time() - 600, step_s=0.25, loss=0.5, **figures))
     elsewhere.incident(Incident(cause="memory-leak", action="warned", step=40))
     result = project.relight("top", env=driver)
     writer.close()

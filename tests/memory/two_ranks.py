@@ -16,9 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from relight.memory.splitting import Splitter
-from relight.record.journal import Journal
-from relight.record.pieces import note_pieces, noted_pieces
+from relight.record.microbatch_hint import read_microbatch_hint, write_microbatch_hint
+from relight.state.provider import DeclaredState
 from support.protected import Protected
 
 
@@ -50,7 +49,7 @@ def train(
     else:
         parallel = DistributedDataParallel(model, **ddp)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    splitter = Splitter(protected.training.loop, Journal(protected.folder), protected.training.memory_watch, [])
+    splitter = protected.microbatcher([])
 
     def compute_loss(x, y):
         model.fail("start", x)
@@ -83,14 +82,18 @@ def outcome(name, rank, fails_in, noted=1, sharded=False, **options):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=150))
     options["sharded"] = sharded and init_device_mesh("cpu", (2,))
     protected = Protected(Path(f"{name}-{rank}"), "stop", None)
-    protected.training.saver.enabled = False
+    protected.training.checkpointer.declare(DeclaredState([], lambda: None))  # No snapshots are taken.
     if rank == 1:
-        note_pieces(protected.folder, rank, noted)
+        write_microbatch_hint(protected.folder, rank, noted)
     expected = train(protected, None, **options)
     try:
         torch.testing.assert_close(train(protected, fails_in, **options), expected)
     except torch.OutOfMemoryError as error:
-        return "refused" if "cannot split" in str(error) else f"ends, noting {noted_pieces(protected.folder, rank)}"
+        return (
+            "refused"
+            if "cannot split" in str(error)
+            else f"ends, noting {read_microbatch_hint(protected.folder, rank)}"
+        )
     except RuntimeError as error:
         return "peer ended" if "peer" in str(error) or "Connection" in str(error) else repr(error)
     dist.barrier()

@@ -9,7 +9,7 @@ import torch
 
 from support.commands import CHECKOUT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cold]
 
 
 def test_a_wheel_and_a_git_url_install_without_torch_and_do_the_main_job(project):

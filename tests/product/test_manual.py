@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import json
-import os
 import re
 import shlex
 from pathlib import Path
@@ -13,7 +12,8 @@ import pytest
 
 import relight
 from relight.cli.main import main
-from support.commands import CHECKOUT
+from support.commands import CHECKOUT, WITH_SUPPORT
+from support.frameworks import PRELOADED
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 REFERENCE = (CHECKOUT / "docs/reference.md").read_text()
@@ -92,17 +92,19 @@ def blocks():
 def run_blocks(project, chosen):
     assert chosen
     project.write(json.dumps(chosen), "blocks.json")
-    paths = os.pathsep.join([str(CHECKOUT / "tests"), os.environ.get("PYTHONPATH", "")])
-    result = project.python(Path(__file__).with_name("manual_examples.py"), "blocks.json", env={"PYTHONPATH": paths})
+    result = project.python(Path(__file__).with_name("manual_examples.py"), "blocks.json", env=WITH_SUPPORT)
     assert result.returncode == 0, result.stderr
     failed = [number for number, code in enumerate(json.loads(result.stdout)) if code]
     assert not failed, "\n".join(chosen[each][1] + (project.path / f"{each}.log").read_text() for each in failed)
 
 
+@pytest.mark.slow
 def test_the_examples_do_what_the_manual_says(project, accelerator_type):
     run_blocks(project, [block for block in blocks() if block[0] != "loads_pretrained"])
 
 
+@pytest.mark.slow
+@pytest.mark.preload(*PRELOADED)
 def test_the_examples_that_need_transformers(project):
     run_blocks(project, [block for block in blocks() if block[0] == "loads_pretrained"])
 
@@ -130,10 +132,10 @@ def test_the_reference_has_every_variable_of_relights_own():
     assert set(re.findall(r'"(RELIGHT_\w+)"', source)) == set(re.findall(r"`(RELIGHT_\w+)`", REFERENCE))
 
 
-def call_of(name, thing):
-    if isinstance(thing, property):
+def call_of(name, obj):
+    if isinstance(obj, property):
         return name
-    parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
+    parameters = [each for each in inspect.signature(obj).parameters.values() if each.name != "self"]
     return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
 
 
@@ -143,6 +145,7 @@ def test_the_reference_has_every_public_name_with_its_signature():
     assert set(calls) == set(re.findall(r"(?m)^\| `((?:relight|run)\.(?!integrations)[^`]*)`", section("Python")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
 def test_the_reference_has_the_callback(framework):
     module = f"relight.integrations.{framework}"

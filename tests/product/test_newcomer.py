@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from relight.guard.samples import comes_from
+from relight.attribution.samples import comes_from
 from relight.record.folder import RunFolder
 from relight.report.text import saved_text
-from relight.state.objects import Saved
+from relight.state.provider import DeclaredState
 from relight.state.rescue import rescue
+from relight.state.serialize.objects import NamedObject
 
 
 def fit(model, loader, forward):
@@ -72,7 +73,8 @@ def test_what_training_changes_and_run_was_not_given_is_named_once(protect, capf
     protected, model = protect(), nn.Linear(3, 1)
     ema, teacher, optimizer = copy.deepcopy(model), copy.deepcopy(model), torch.optim.Adam(model.parameters())
     given = {"model": model, "optimizer": optimizer, "ema": Average(ema)}
-    protected.training.rescuer.declared = [Saved(name, each) for name, each in given.items() if name != left_out]
+    declared = [NamedObject(name, obj) for name, obj in given.items() if name != left_out]
+    protected.training.checkpointer.declare(DeclaredState(declared, lambda: None))
     for step, x in enumerate(torch.randn(16, 3)):
         (model(x) - teacher(x).detach() + 1).square().sum().backward()
         optimizer.step()
@@ -84,7 +86,7 @@ def test_what_training_changes_and_run_was_not_given_is_named_once(protect, capf
 
 
 def test_among_several_models_the_message_says_whose_the_weights_are(tmp_path):
-    state = [Saved("model", nn.Linear(1, 1), "critic"), Saved("generator", nn.Linear(1, 1), "generator")]
+    state = [NamedObject("model", nn.Linear(1, 1), "critic"), NamedObject("generator", nn.Linear(1, 1), "generator")]
     for count, words in ((2, "Saved: weights (critic) and generator as of"), (1, "Saved: weights as of")):
         checkpoint = rescue(RunFolder.create(tmp_path / str(count)), state[:count], 3)
         assert saved_text(checkpoint).startswith(words)

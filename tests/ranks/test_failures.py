@@ -16,7 +16,7 @@ def brief(report):
     return [(each["cause"], each["action"], each["rank"], each["step"]) for each in report["incidents"]]
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
+@pytest.mark.parametrize("sharded", [pytest.param(False, marks=pytest.mark.cold), True], ids=["DDP", "FSDP2"])
 def test_a_bad_index_on_one_rank_is_reported_once_and_the_weights_are_saved(sharded, project):
     fault = """
         if step == 0: print("out", rank); print("err", rank, file=sys.stderr)

@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from relight.record.folder import RunFolder
-from relight.record.pulse import Pulse, Sight
-from relight.supervisor.hang import hang_of
-from relight.supervisor.stacks import stacks_text
+from relight.record.heartbeat import Heartbeat, StackSample
+from relight.supervisor.watchdog.hang import explain_stall
+from relight.supervisor.watchdog.stacks import stacks_text
 from support.commands import RELIGHT, wait_until
 from support.ranks import events, processes_in, script, wait_for_step
 
@@ -66,8 +66,8 @@ def test_one_rank_at_a_long_evaluation_is_no_hang_but_one_that_sleeps_is(project
     assert (incident["cause"], incident["rank"], incident["step"]) == ("hang", 0, 6)
     assert incident["line"] == project.line_of("sleep(600)")
     assert [each["collective"] for each in incident["ranks"]] == [None, "all_reduce"]
-    pulse = json.loads(next(project.path.glob("relight-runs/*/ranks/1/pulse.json")).read_text())
-    assert pulse["quiet_s"] < 15, "rank 0 was taken to be computing, which is given 10 times the limit"
+    heartbeat = json.loads(next(project.path.glob("relight-runs/*/ranks/1/pulse.json")).read_text())
+    assert heartbeat["quiet_s"] < 15, "rank 0 was taken to be computing, which is given 10 times the limit"
     assert "The last collective of rank 0 was all_reduce" in incident["details"][0]
 
 
@@ -157,8 +157,8 @@ def standing(place):
         return {"state": place}
     name, line = place.split(":")
     if name in ("loader", "other"):
-        return {"sight": Sight(file="t.py", line=int(line), doing=name)}
-    return {"sight": Sight(file="t.py", line=int(line), doing="collective", collective=name)}
+        return {"sight": StackSample(file="t.py", line=int(line), doing=name)}
+    return {"sight": StackSample(file="t.py", line=int(line), doing="collective", collective=name)}
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,6 @@ def standing(place):
     ],
 )
 def test_the_verdict(places, cause, rank, words):
-    incident = hang_of([Pulse(rank=rank, **standing(place)) for rank, place in enumerate(places.split())], 5)
+    incident = explain_stall([Heartbeat(rank=rank, **standing(place)) for rank, place in enumerate(places.split())], 5)
     assert (incident.cause, incident.rank) == (cause, rank)
     assert words in incident.summary

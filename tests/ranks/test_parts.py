@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import relight
-from relight.record.checkpoint import draft_checkpoint, list_checkpoints
+from relight.record.checkpoint.manifest import draft_checkpoint, list_checkpoints
+from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.folder import RunFolder
-from relight.record.parts import Part, publish
-from relight.record.process import Process
-from relight.state.sharding import read_shards
-from relight.state.tensors import stored
+from relight.state.serialize.sharding import read_shards
+from relight.state.serialize.tensors import stored
+from relight.util.process import ProcessId
 from support.commands import CHECKOUT
 
 
@@ -23,16 +23,16 @@ def hand_in(folder, part, tensors, kind="model", **shards):
         state = {key: {"$tensor": key} for key in tensors}
         files = {key: stored(each) for key, each in tensors.items()}
         draft.add("model", files, kind=kind, type="Net", variable=None, state=state, **shards)
-        draft.seal(step=5, exact=True, notes=[], origin="snapshot", created=time.time(), process=Process.current())
+        draft.seal(step=5, exact=True, notes=[], origin="snapshot", created=time.time(), process=ProcessId.current())
         return publish(draft, part)
 
 
 def test_a_checkpoint_counts_only_when_every_rank_has_handed_in_the_same_one(tmp_path):
     folder, same = RunFolder.create(tmp_path), torch.ones(3)
     for name, rank in [("a", 0), ("b", 1), ("a", 2)]:
-        assert hand_in(folder, Part(name=name, rank=rank, size=3), {"same": same, "own": same * rank}) is None
+        assert hand_in(folder, RankPart(name=name, rank=rank, size=3), {"same": same, "own": same * rank}) is None
     assert list_checkpoints(folder) == ([], [])
-    checkpoint = hand_in(folder, Part(name="a", rank=1, size=3), {"same": same, "own": same * 0})
+    checkpoint = hand_in(folder, RankPart(name="a", rank=1, size=3), {"same": same, "own": same * 0})
     assert list_checkpoints(folder) == ([checkpoint], [])
     assert list(checkpoint.files) == ["ranks/2/model.safetensors"]
     assert {key: each.tolist() for key, each in load_file(checkpoint.path / "ranks/2/model.safetensors").items()} == {
@@ -43,7 +43,7 @@ def test_a_checkpoint_counts_only_when_every_rank_has_handed_in_the_same_one(tmp
 def test_parts_that_wait_in_vain_do_not_pile_up(tmp_path):
     folder = RunFolder.create(tmp_path)
     for number in range(12):
-        hand_in(folder, Part(name=str(number), rank=0, size=2), {"w": torch.ones(1)})
+        hand_in(folder, RankPart(name=str(number), rank=0, size=2), {"w": torch.ones(1)})
     assert len(list(folder.checkpoints.iterdir())) == 4
 
 
@@ -56,7 +56,7 @@ def test_shards_cut_along_any_axes_make_the_whole(kind, cuts, tmp_path):
     for rank, box in enumerate(boxes):
         shards = {"sharded": {"w": [5, 7, 3]}, "offsets": {"w": [each.start for each in box]}}
         checkpoint = hand_in(
-            folder, Part(name="a", rank=rank, size=len(boxes)), {"w": whole[tuple(box)]}, kind, **shards
+            folder, RankPart(name="a", rank=rank, size=len(boxes)), {"w": whole[tuple(box)]}, kind, **shards
         )
     checkpoint.verify("model")
     if kind == "model":

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.commands import RELIGHT, wait_until
+from support.commands import RELIGHT, Project, wait_until
+from support.private import saving_every
 from support.ranks import ON_LOOPBACK, TORCHRUN, digests, events, processes_in, script, wait_for_step
 
 pytestmark = pytest.mark.slow
@@ -21,6 +22,11 @@ def undisturbed(project, ranks, **options):
     """Under plain torchrun, with no relight."""
     name = project.write(script(resumable=False, **options), "plain.py")
     return digests(project.call([*TORCHRUN, f"--nproc-per-node={ranks}", name], env=ON_LOOPBACK))
+
+
+@pytest.fixture(scope="module")
+def undisturbed_pair(tmp_path_factory):
+    return undisturbed(Project(tmp_path_factory.mktemp("undisturbed")), 2)
 
 
 @pytest.mark.parametrize(
@@ -62,10 +68,10 @@ def test_after_each_kill_the_ranks_reconnect_and_they_end_bit_identical(sharded,
         assert any(each.shape == tensor.shape and each.equal(tensor) for each in weights)
 
 
-def test_a_preemption_stops_every_rank_at_one_step_and_replicas_are_stored_once(project):
+def test_a_preemption_stops_every_rank_at_one_step_and_replicas_are_stored_once(project, undisturbed_pair):
     name = project.write(script("time.sleep(0.05 * os.path.exists('slowly'))"))
     (project.path / "slowly").touch()
-    running = project.start([*RELIGHT, "run", "--nproc", 2, "--dir", "run", name], env={"_RELIGHT_SAVE_EVERY_S": "0.2"})
+    running = project.start([*RELIGHT, "run", "--nproc", 2, "--dir", "run", name], env=saving_every(0.2))
     wait_for_step(project, 5)
     wait_until(lambda: list(project.path.glob("run/checkpoints/[1-9]*")), "the ranks have written one in passing")
     listening = [each for process in processes_in(project) for each in process.net_connections() if not each.raddr]
@@ -89,7 +95,7 @@ def test_a_preemption_stops_every_rank_at_one_step_and_replicas_are_stored_once(
     result = project.relight("run", "--nproc", 2, "--dir", "run", name)
     assert result.stderr.count("ranks/1/model.safetensors is damaged") == 1
     assert 0 < events(project, "resume")[-1]["step"] < report["checkpoint"]["step"]
-    assert digests(result) == undisturbed(project, 2)
+    assert digests(result) == undisturbed_pair
 
 
 LOAD_ALONE = """
@@ -118,12 +124,13 @@ def test_a_sharded_checkpoint_loads_in_one_process_and_in_three(project):
     assert all(one.equal(other) for one, other in zip(saved, torch.load(project.path / "final.pt"), strict=True))
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("through", [[], ["-m", "relight", "run"]], ids=["plain", "relight run"])
-def test_the_users_own_torchrun_restarts_and_the_ranks_resume(through, project):
+def test_the_users_own_torchrun_restarts_and_the_ranks_resume(through, project, undisturbed_pair):
     name = project.write(script("if (rank, step) == (1, 33) and once('killed'): die(); time.sleep(60)"))
     env = ON_LOOPBACK | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     result = project.call([*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *through, name], env=env)
-    assert digests(result) == undisturbed(project, 2)
+    assert digests(result) == undisturbed_pair
     assert len(list(project.path.glob("relight-runs/*/run.json"))) == 1
     report = project.report()
     assert (report["status"], report["steps"], report["restarts"]) == ("finished", 60, 1)
@@ -132,12 +139,12 @@ def test_the_users_own_torchrun_restarts_and_the_ranks_resume(through, project):
     assert not processes_in(project)
 
 
-def test_two_nodes_restart_together_after_a_hang_in_the_folder_that_they_share(project):
+def test_two_nodes_restart_together_after_a_hang_in_the_folder_that_they_share(project, undisturbed_pair):
     name = project.write(script("if (rank, step) == (1, 20) and once('hung'): os.kill(os.getpid(), signal.SIGSTOP)"))
     options = ["--nproc", 1, "--nodes", 2, "--launch-id", "job 7", "--dir", "run", "--hang-timeout", 3]
     nodes = [project.start([*RELIGHT, "run", *options, "--node", node, name], env=ON_LOOPBACK) for node in (1, 0)]
     found = {rank: each for node in nodes for rank, each in digests(project.finish(node)).items()}
-    assert found == undisturbed(project, 2)
+    assert found == undisturbed_pair
     (incident,) = project.report("run")["incidents"]
     assert (incident["cause"], incident["rank"], incident["action"]) == ("hang", 1, "restarted")
     assert "rank 1 is stopped" in incident["summary"]

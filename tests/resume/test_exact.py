@@ -1,46 +1,55 @@
 """A run that is killed again and again ends bit for bit as one without relight."""
 
-import json
 import signal
 
 import pytest
 
 from support import scenarios
+from support.commands import WITH_SUPPORT
 
 pytestmark = pytest.mark.slow
 
-KILLED_AT = (1, 7, 11, 12, 16, 19)
+KILLED_AT = (1, 7, 11, 12, 16, 19)  # The first step, in an epoch, at its edge, and later.
 EXACT = [name for name in scenarios.SCENARIOS if name != "persistent workers"]
 
 
-def outcomes(project, names, device):
-    result = project.python(scenarios.__file__, *names, device=device)
-    assert result.returncode == 0, result.stderr
-    found = [json.loads(line) for line in result.stdout.splitlines()]
-    assert [each["name"] for each in found] == names
-    for each in found:
-        assert each["codes"] == [0, *[-signal.SIGKILL] * len(KILLED_AT), 0], result.stderr
-    return found, result.stderr
+def outcome(project, name, device):
+    """Kill the scenario at each of those steps, and then let it finish.
+
+    Returns whether it ends as it does without relight, the checkpoint that each kill has left, and all messages.
+    """
+
+    def train(*arguments):
+        return project.python("-m", "support.scenarios", name, *arguments, device=device, env=WITH_SUPPORT)
+
+    lives, saved = [train()], []
+    for step in KILLED_AT:
+        lives.append(train("run", step))
+        saved.append(project.report("run")["checkpoint"])
+    lives.append(train("run"))
+    messages = "".join(each.stderr for each in lives)
+    assert [each.returncode for each in lives] == [0, *[-signal.SIGKILL] * len(KILLED_AT), 0], messages
+    assert lives[0].stdout
+    return lives[0].stdout == lives[-1].stdout, saved, messages
 
 
-@pytest.mark.parametrize("names", [EXACT[start::4] for start in range(4)], ids=", ".join)
-def test_on_the_cpu(names, project):
-    found, messages = outcomes(project, names, "cpu")
-    assert {each["name"]: each["same"] for each in found} == dict.fromkeys(names, True)
+@pytest.mark.parametrize("name", EXACT)
+def test_on_the_cpu(name, project):
+    same, saved, messages = outcome(project, name, "cpu")
+    assert same
     assert "not exact" not in messages
-    for each in found:
-        steps, exact = zip(*each["saved"], strict=True)
-        assert all(exact[:-1]), each
-        if each["name"] not in ("without batches", "two loaders"):  # Snapshots only between epochs; uncounted steps.
-            assert list(steps[:-1]) == [step - 1 for step in KILLED_AT], each
+    assert all(each["exact"] for each in saved), saved
+    if name not in ("without batches", "two loaders"):  # Snapshots only between epochs; uncounted steps.
+        assert [each["step"] for each in saved] == [step - 1 for step in KILLED_AT]
 
 
-def test_on_an_accelerator(accelerator, project):
-    found, _ = outcomes(project, ["workers", "accumulation"], accelerator)
-    assert [each["same"] for each in found] == [True, True]
+@pytest.mark.parametrize("name", ["workers", "accumulation"])
+def test_on_an_accelerator(name, accelerator, project):
+    same, _, _ = outcome(project, name, accelerator)
+    assert same
 
 
 def test_persistent_workers_are_exact_in_their_first_epoch_and_say_so_after(project):
-    (found,), messages = outcomes(project, ["persistent workers"], "cpu")
-    assert [exact for _, exact in found["saved"][:-1]] == [True, True, False, False, False, False]
+    _, saved, messages = outcome(project, "persistent workers", "cpu")
+    assert [each["exact"] for each in saved] == [True, True, False, False, False, False]
     assert "this resume is not exact: persistent workers" in messages

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relight.trainer.narrowing import guilty_rows
+from relight.replay.bisect import bisect_batch
 
 SCRIPT = """
     import os, torch
@@ -138,13 +138,13 @@ def test_what_cannot_be_replayed(project):
 
 @pytest.mark.parametrize("guilty", [[0], [12], [3, 9]])
 def test_halving_finds_every_guilty_row(guilty):
-    assert guilty_rows(13, lambda rows: len(rows) == 13 and any(row in guilty for row in rows)) == guilty
+    assert bisect_batch(13, lambda rows: len(rows) == 13 and any(row in guilty for row in rows)) == guilty
 
 
 def test_halving_blames_no_row_if_it_takes_two_or_all_fail():
-    assert guilty_rows(8, lambda rows: {1, 6} <= set(rows)) is None
-    assert guilty_rows(8, lambda rows: True) is None
-    assert guilty_rows(1000, lambda rows: True) is None
+    assert bisect_batch(8, lambda rows: {1, 6} <= set(rows)) is None
+    assert bisect_batch(8, lambda rows: True) is None
+    assert bisect_batch(1000, lambda rows: True) is None
 
 
 @pytest.mark.slow

@@ -13,9 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder
-from relight.record.history import read_history
 from support.commands import CHECKOUT, RELIGHT, is_gone, wait_until
+from support.private import saving_every
 from support.protected import assert_same
 
 pytestmark = pytest.mark.slow
@@ -90,7 +91,7 @@ def actions(report):
 
 
 def history(project, folder="run"):
-    return read_history(RunFolder(project.path / folder))
+    return read_run_state(RunFolder(project.path / folder))
 
 
 def files_in(folder):
@@ -102,22 +103,22 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
     """With a state of 40 MB copied at every step and written all the time, most kills land in a copy or a write."""
     script(project, workers=2, epochs=8, ballast=10_000_000)
     temporary, chance = tmp_path_factory.mktemp("temporary"), random.Random(seed)
-    options = {"env": {"_RELIGHT_SAVE_EVERY_S": "0.01", "TMPDIR": str(temporary)}}
+    options = {"env": {**saving_every(0.01), "TMPDIR": str(temporary)}}
     command = [*RELIGHT, "run", "--dir", "run", "--snapshot-every", "1", "train.py"]
     process, family = project.start(command, **options), []
     for life, victims in enumerate(["trainer", "trainer and keeper", "group", "trainer"]):
         goal = 8 + 18 * life + chance.randrange(4)
         wait_until(lambda goal=goal: history(project).under_way and (history(project).steps or 0) >= goal, "it trains")
         now = history(project)
-        trainer, keeper = psutil.Process(now.processes[-1].pid), psutil.Process(now.keeper.pid)
-        family += [keeper, *psutil.Process(process.pid).children(recursive=True)]
+        trainer, writer = psutil.Process(now.processes[-1].pid), psutil.Process(now.writer.pid)
+        family += [writer, *psutil.Process(process.pid).children(recursive=True)]
         time.sleep(chance.uniform(0, 0.05))
         if victims == "group":
             os.killpg(process.pid, signal.SIGKILL)
             project.finish(process)
             process = project.start(command, **options)
         else:
-            for victim in (keeper, trainer) if "keeper" in victims else (trainer,):
+            for victim in (writer, trainer) if "keeper" in victims else (trainer,):
                 victim.kill()
         wait_until(lambda trainer=trainer: history(project).processes[-1].pid != trainer.pid, "it starts again")
     result = project.finish(process)
@@ -129,7 +130,7 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
     assert (report["checkpoint"]["step"], report["checkpoint"]["exact"]) == (96, True)
     assert len(list((project.path / "run/checkpoints").iterdir())) == 2
     assert all(map(is_gone, family))
-    assert not history(project).keeper.may_be_alive()
+    assert not history(project).writer.may_be_alive()
     assert len(list(temporary.glob("pymp-*"))) <= 2  # Those of the workers that the group's SIGKILL gave no chance.
 
 
@@ -162,7 +163,7 @@ def test_an_unmodified_script_is_saved_and_not_rerun(fault, cause, accelerator_t
 def test_a_finished_unmodified_run_leaves_no_checkpoint(project):
     script(project, "while step == 5 and not os.path.exists('run/checkpoints/5'): time.sleep(0.01)", resumable=False)
     arguments = ["run", "--dir", "run", "--snapshot-every", "1", "train.py"]
-    result = project.relight(*arguments, env={"_RELIGHT_SAVE_EVERY_S": "0.01"})
+    result = project.relight(*arguments, env=saving_every(0.01))
     assert (result.returncode, result.stderr) == (0, "")
     assert list((project.path / "run/checkpoints").iterdir()) == []
 
@@ -250,7 +251,7 @@ def unfinished(project):
     written = "os.path.exists('relight-runs/train-1/checkpoints/4')"
     wait = f"step == 5 and [time.sleep(0.01) for _ in iter(lambda: {written}, True)]"
     script(project, f"if 'FIRST' in os.environ: {wait}; step == 9 and {KILL}")
-    environment = {"_RELIGHT_SAVE_EVERY_S": "0.01", "FIRST": "1"}
+    environment = {**saving_every(0.01), "FIRST": "1"}
     project.relight("run", "--snapshot-every", "4", "--max-restarts", "0", "train.py", env=environment)
     checkpoints = project.path / "relight-runs/train-1/checkpoints"
     assert sorted(path.name for path in checkpoints.iterdir()) == ["4", "8"]
@@ -319,7 +320,7 @@ def test_the_oom_killer_is_told_from_a_plain_sigkill(version, kills, cause, proj
     project.write("oom_kill 3\n", f"{folder}/{events}")
     project.write(f"import os\nprint('oom_kill {kills}', file=open('{folder}/{events}', 'w'), flush=True)\n{KILL}")
     with_fixture = (
-        "import functools, pathlib; from relight.diagnose import cgroup; from relight.cli.main import main;"
+        "import functools, pathlib; from relight.util import cgroup; from relight.cli.main import main;"
         "cgroup.memory = functools.partial(cgroup.memory, pathlib.Path.cwd()); main()"
     )
     assert project.call([sys.executable, "-c", with_fixture, "run", "train.py"]).returncode == -signal.SIGKILL

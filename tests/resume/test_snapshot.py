@@ -9,12 +9,13 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 
-from relight.guard import cuda
 from relight.guard.errors import BadBatchError
-from relight.record.checkpoint import list_checkpoints
-from relight.record.secrets import REMOVED, without_secrets
-from relight.state import passes, snapshot
-from relight.state.source import Source
+from relight.record.checkpoint.manifest import list_checkpoints
+from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.data_position import loader_cursor
+from relight.state.snapshot import snapshotter
+from relight.torch_utils import cuda
+from relight.util.secrets import REMOVED, without_secrets
 from support import sim
 from support.protected import assert_same, count_syncs, state_of
 
@@ -37,8 +38,8 @@ class Training:
 
 
 def in_slots(protected):
-    protected.training.saver.snapshots.wait()
-    sources = [Source.of_slot(slot) for slot in protected.memory.newest_first() if slot.sequence]
+    protected.snapshotter.wait()
+    sources = [CheckpointReader.of_slot(slot) for slot in protected.memory.newest_first() if slot.sequence]
     return {source.step: source.state("model") for source in sources}
 
 
@@ -58,12 +59,12 @@ def test_the_first_snapshot_precedes_the_first_update(device, protect):
 
 def test_the_interval_follows_the_cost(protect):
     protected, training = protect(), Training("cpu")
-    saver = protected.training.saver
+    schedule = protected.training.checkpointer.schedule
     training.run()
-    saver.last_step = 1
+    schedule.start_from(1)
     for costs_s, due in (([1000.0] * 3, False), ([0.0, 1000.0], False), ([0.0], True)):
-        saver.snapshots.costs_s.extend(costs_s)
-        assert saver.due == due
+        protected.snapshotter.costs_s.extend(costs_s)
+        assert schedule.is_due(6, 6) == due
 
 
 @pytest.mark.parametrize("page_locked", [True, False], ids=["page-locked", "through torch's pinned memory"])
@@ -87,12 +88,13 @@ def test_a_copy_that_a_device_fault_cut_short_does_not_count(accelerator, protec
         pytest.skip("only the simulated device can be told to fail")
     protected, training = protect(snapshot_every=1), Training("sim")
     training.run(training.data[:3])
-    protected.training.saver.snapshots.wait()
+    protected.snapshotter.wait()
+    checkpointer = protected.training.checkpointer
     sim.inject(700, lag=-1)
     with pytest.raises(torch.AcceleratorError):
-        protected.training.saver.save(protected.training.saver._found_state, exact=False, overlap=True)
+        checkpointer.snapshot(checkpointer.provider.for_snapshot, overlap=True)
     with pytest.raises(torch.AcceleratorError):
-        protected.training.saver.snapshots.wait()
+        protected.snapshotter.wait()
     sim.reset()
     assert_same(in_slots(protected), {3: training.after[3]})
 
@@ -106,9 +108,10 @@ def test_an_update_that_makes_nan_weights(device, protect):
     training.run(between=spoil)
     with pytest.raises(BadBatchError) as caught:
         training.run(between=spoil)
-    (incident,) = protected.training.explain([caught.value])
+    report = protected.shutdown(caught.value)
+    (incident,) = report.incidents
     assert (incident.cause, incident.phase, incident.step, incident.action) == ("non-finite", "optimizer", 8, "stopped")
-    assert "That is the last snapshot: the weights hold NaN." in protected.training.rescuer.rescue(caught.value)
+    assert "That is the last snapshot: the weights hold NaN." in report.message
     (checkpoint,), _ = list_checkpoints(protected.folder)
     assert checkpoint.step == 8
     assert_same(load_file(checkpoint.file("model")), training.after[8])
@@ -127,7 +130,6 @@ def test_adam_on_float16(device, protect):
     incident = protected.incident_of(train)
     assert (incident.phase, incident.step, incident.source) == ("optimizer", 0, "optimizer.step()")
     assert "eps of 1e-8 rounds to 0" in incident.advice[0]
-    protected.training.rescuer.rescue(None)
     assert_same(load_file(list_checkpoints(protected.folder)[0][0].file("model")), before)
 
 
@@ -149,7 +151,7 @@ def test_an_error_in_the_middle_of_an_update_rescues_the_snapshot(protect):
 
     with pytest.raises(KeyError) as caught:
         training.run(between=spoil)
-    assert "the error came in the middle of an update" in protected.training.rescuer.rescue(caught.value)
+    assert "the error came in the middle of an update" in protected.shutdown(caught.value).message
     assert_same(load_file(list_checkpoints(protected.folder)[0][0].file("model")), training.after[4])
 
 
@@ -160,7 +162,7 @@ def test_an_error_in_the_middle_of_an_update_rescues_the_snapshot(protect):
 def test_without_room_for_two_slots(free_mb, message, steps_in_memory, steps_on_disk, protect, monkeypatch, capfd):
     protected = protect(snapshot_every=2)
     monkeypatch.setattr(
-        snapshot, "free_host_memory", lambda: free_mb * 2**20 - sum(s.size for s in protected.memory.slots)
+        snapshotter, "free_host_memory", lambda: free_mb * 2**20 - sum(s.size for s in protected.memory.slots)
     )
     Training("cpu", width=100_000).run()
     said = capfd.readouterr().err
@@ -187,13 +189,13 @@ def test_secrets_are_kept_out_of_the_recorded_arguments():
 
 
 def test_catching_up_shows_progress_and_notices_another_order(protect, monkeypatch, capfd):
-    monkeypatch.setattr(passes, "_PROGRESS_EVERY_S", 0)
+    monkeypatch.setattr(loader_cursor, "_PROGRESS_EVERY_S", 0)
     batches = protect().training.loop.batches
-    first = passes.Pass(DataLoader(range(8), sampler=[0, 1, 2, 3], num_workers=1), batches)
+    first = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[0, 1, 2, 3], num_workers=1), batches)
     first.open()
     assert [first.fetch().item() for _ in range(3)] == [0, 1, 2]
-    again = passes.Pass(DataLoader(range(8), sampler=[3, 2, 1, 0], num_workers=1), batches)
-    assert again.catch_up(first.record()) == "the loader now gives its samples in another order"
+    again = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[3, 2, 1, 0], num_workers=1), batches)
+    assert again.fast_forward(first.record()) == "the loader now gives its samples in another order"
     assert "catching up, batch 1 of 3" in capfd.readouterr().err
 
 
@@ -224,7 +226,7 @@ def test_a_note_of_the_batch_that_is_read_while_it_is_written_is_empty(protect):
     before = os.pread(descriptor, 4096, 0)
     memory.note_batch(new)
     after = os.pread(descriptor, 4096, 0)
-    assert memory.batch_in_hand() == new
+    assert memory.current_batch() == new
     for written in range(len(after)):
         os.pwrite(descriptor, after[:written] + before[written:], 0)
-        assert memory.batch_in_hand() in ({}, old, new)
+        assert memory.current_batch() in ({}, old, new)

@@ -10,6 +10,8 @@ import pytest
 
 from support.commands import RELIGHT, is_gone, wait_until
 
+pytestmark = pytest.mark.cold
+
 AT_ONCE = {"RELIGHT_SPARE_AFTER_S": "0"}
 SCRIPT = """
     import json, os, random, signal, sys, time
@@ -49,7 +51,7 @@ def start(project, preamble=""):
 def spare_beside(supervisor, trainer):
     def others():
         children = psutil.Process(supervisor.pid).children()
-        return [each for each in children if each.pid != trainer and '"is_spare": true' in "".join(each.cmdline())]
+        return [each for each in children if each.pid != trainer and '"is_standby": true' in "".join(each.cmdline())]
 
     return wait_until(others, "there is a spare")[0]
 

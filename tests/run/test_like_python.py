@@ -14,6 +14,8 @@ import pytest
 
 from support.commands import RELIGHT, is_gone, wait_until
 
+pytestmark = pytest.mark.cold
+
 SELF_PORTRAIT = """
     import os, sys
     print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, __package__, sorted(globals()))

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.commands import CHECKOUT, RELIGHT
+from support.commands import CHECKOUT, RELIGHT, frames_in_relight
+from support.frameworks import PRELOADED
 from support.protected import assert_same
 
 pytestmark = pytest.mark.slow
@@ -68,7 +69,7 @@ def test_a_bad_index_is_named_and_the_weights_are_rescued(device, project):
         "Saved: weights and optimizer as of step 8, in relight-runs/train-1/checkpoints/8",
     ]
     assert "relight run --on-bad-batch skip train.py" in result.stderr
-    assert "relight/guard/" not in result.stderr
+    assert frames_in_relight(result.stderr) == []
     report = project.report()
     assert (report["format"], report["status"], report["steps"], report["restarts"]) == (1, "failed", 8, 0)
     (incident,) = report["incidents"]
@@ -240,6 +241,7 @@ def test_ranks_skip_together(kind, cause, project):
         assert found == [(cause, 2, 1)]
 
 
+@pytest.mark.cold
 def test_the_demo(project):
     result = project.relight("demo", env={"TMPDIR": str(project.path)})
     assert result.returncode == 0, result.stderr
@@ -250,6 +252,7 @@ def test_the_demo(project):
     assert (killed, "relight: resuming from step" in result.stderr) == (undisturbed, True)
 
 
+@pytest.mark.preload(*PRELOADED)
 def test_the_gpt2_example(project):
     from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 

@@ -43,12 +43,14 @@ print(sim.install())  # the first to import torch, so sitecustomize calls it aga
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_the_site_folder_installs_the_device_once_torch_is_imported(run_python):
     result = run_python(UNMODIFIED_SCRIPT)
     assert result.stdout == "sim:0 False\n", result.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_the_site_folder_cooperates_with_another_import_hook(run_python):
     result = run_python(SECOND_HOOK)
     assert result.stdout == "hook sees sim\nsim:0\n", result.stderr

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import relight
-from relight.record.checkpoint import list_checkpoints
-from relight.record.errors import RecordError
-from relight.record.process import Process
-from relight.state.encoding import decode, encode
-from relight.state.tensors import SAFETENSORS_DTYPES
+from relight.record.checkpoint.manifest import list_checkpoints
+from relight.state.serialize.encoding import decode, encode
+from relight.state.serialize.tensors import SAFETENSORS_DTYPES
+from relight.util.errors import RecordError
+from relight.util.process import ProcessId
 from support.protected import assert_same, state_of
 
 
@@ -29,7 +29,7 @@ def rescued(protected, script):
     try:
         script()
     except LookupError as error:
-        protected.training.rescuer.rescue(error)
+        protected.shutdown(error)
         return list_checkpoints(protected.folder)[0][0], error.__traceback__.tb_next.tb_frame.f_locals
     raise AssertionError("the script did not fail")
 
@@ -44,8 +44,8 @@ def step(model, *optimizers):
 @pytest.fixture
 def another_process(monkeypatch):
     def become():
-        other = dataclasses.replace(Process.current(), pid=1)
-        monkeypatch.setattr(Process, "current", lambda: other)
+        other = dataclasses.replace(ProcessId.current(), pid=1)
+        monkeypatch.setattr(ProcessId, "current", lambda: other)
 
     return become
 

@@ -1,5 +1,6 @@
 """Calling relight as a user does."""
 
+import importlib.util
 import json
 import os
 import re
@@ -17,6 +18,8 @@ from support import sim
 CHECKOUT = Path(__file__).resolve().parents[2]
 _INSTALLED = shutil.which("relight", path=Path(sys.executable).parent)
 RELIGHT = [_INSTALLED] if _INSTALLED else [sys.executable, "-m", "relight"]
+# The variables with which a script can import `support`.
+WITH_SUPPORT = {"PYTHONPATH": os.pathsep.join([str(CHECKOUT / "tests"), os.environ.get("PYTHONPATH", "")])}
 _DEADLINE_S = 180
 
 
@@ -33,6 +36,14 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def frames_in_relight(text):
+    """Return the files of a printed traceback, Python's or IPython's, that lie in relight's package."""
+    files = re.findall(r'(?m)^\s*File "?(.+?\.py)\b', text)
+    assert files, f"there is no traceback in:\n{text}"
+    package = Path(importlib.util.find_spec("relight").origin).resolve().parent
+    return [file for file in files if Path(file).expanduser().resolve().is_relative_to(package)]
 
 
 def _without_gloo(stdout):

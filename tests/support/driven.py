@@ -1,11 +1,10 @@
-"""Training that a framework drives, killed again and again and compared with a run that has no relight.
+"""Training that a framework drives. Each scenario writes a digest of its weights, and its logs, to a JSON file.
 
-    python -m support.driven [NAME...]  prints one line of JSON for each
-
-The frameworks are imported once; every life of a run is a fork that ends in a real SIGKILL.
+python -m support.driven                              lists the names
+python -m support.driven NAME FILE                    without relight
+python -m support.driven NAME FILE FOLDER [KILL_AT]   with it; it gets a real SIGKILL just before step KILL_AT
 """
 
-import gc
 import hashlib
 import json
 import os
@@ -27,8 +26,7 @@ import relight
 from relight.integrations import lightning as for_lightning
 from relight.integrations import transformers as for_transformers
 from support.frameworks import Net
-
-KILLED_AT = (5, 8)  # At the edge of an epoch, and inside one.
+from support.private import snapshot_at_every_step
 
 
 class Noisy(Dataset):
@@ -191,41 +189,22 @@ SCENARIOS = {
 }
 
 
-def live(name, folder, kill_at, result):
-    """One life, in a fork. It dies as it is about to make step `kill_at`."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
+def main(name, result, folder=None, kill_at=None):
     def die(*_):
-        if json.loads((folder / "progress.json").read_text())["steps"] == kill_at:
+        if json.loads(Path(folder, "progress.json").read_text())["steps"] == int(kill_at):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    transformers.logging.set_verbosity_error()
+    snapshot_at_every_step()
     if kill_at:
         register_optimizer_step_pre_hook(die)
     model, facts = SCENARIOS[name](folder)
     weights = b"".join(each.cpu().numpy().tobytes() for each in model.state_dict().values())
-    result.write_text(json.dumps([hashlib.sha256(weights).hexdigest(), facts]))
-    sys.exit()
-
-
-def main():
-    from relight.trainer import saving
-
-    transformers.logging.set_verbosity_error()
-    saving._SHARE_OF_TIME = 1e9  # A snapshot at every step; the command's option for that is not at hand here.
-    gc.freeze()  # Or every fork copies the whole heap as it collects.
-    start = Path.cwd()
-    for number, name in enumerate(sys.argv[1:] or SCENARIOS):
-        (home := start / str(number)).mkdir()
-        os.chdir(home)
-        folder, plain, resumed = Path("run"), Path("plain"), Path("resumed")
-        codes = [live(name, None, None, plain)]
-        codes += [live(name, folder, kill_at, resumed) for kill_at in (*KILLED_AT, None)]
-        events = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
-        resumed_at = [each["step"] for each in events if each["event"] == "resume"]
-        results = [json.loads(each.read_text()) if each.exists() else None for each in (plain, resumed)]
-        print(json.dumps({"name": name, "codes": codes, "resumed_at": resumed_at, "results": results}), flush=True)
+    Path(result).write_text(json.dumps([hashlib.sha256(weights).hexdigest(), facts]))
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        main(*sys.argv[1:])
+    else:
+        print(*SCENARIOS, sep="\n")

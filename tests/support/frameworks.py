@@ -4,6 +4,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+# One list for every test that preloads any of them, so that they share a fork server.
+PRELOADED = ("transformers.trainer", "transformers.models.distilbert.modeling_distilbert", "peft", "lightning")
+
 
 class Net(nn.Module):
     def __init__(self):

@@ -4,10 +4,10 @@ import json
 import time
 from contextlib import suppress
 
-from relight.jobs.cancel import cancel
-from relight.jobs.errors import JobError
-from relight.jobs.registry import all_jobs, find_job
+from relight.jobs.client import JobClient
+from relight.jobs.index import all_jobs, find_job
 from relight.jobs.status import status_of
+from relight.util.errors import CommandError
 from support.commands import wait_until
 
 # Without torch, so that it costs next to nothing. It ends once there is a file of the name in its first argument.
@@ -102,8 +102,8 @@ class Jobs:
     def end_local_ones(self):
         for job in all_jobs():
             if job.spec.on == "local" and status_of(job).is_active:
-                with suppress(JobError):
-                    cancel(job, lambda _: None, force=True)
+                with suppress(CommandError):
+                    JobClient(job).cancel(lambda _: None, force=True)
 
 
 def last_weights(output):

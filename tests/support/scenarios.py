@@ -1,24 +1,23 @@
-"""Training loops of many kinds, each killed again and again and compared with a run that has no relight.
+"""Training loops of many kinds. Each trains, and prints a digest of how it has ended.
 
-    python scenarios.py NAME...    prints one line of JSON for each
-
-torch is imported once; every life of a run is a fork that ends in a real SIGKILL.
+python -m support.scenarios NAME                     without relight
+python -m support.scenarios NAME FOLDER [KILL_AT]    with a `Run`; after step KILL_AT it gets a real SIGKILL
 """
 
-import gc
+import functools
 import hashlib
-import json
 import os
 import random
 import signal
 import sys
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+from support.private import snapshot_at_every_step
 
 SIZE = 40
 
@@ -250,36 +249,17 @@ class NoRelight:
         self.epochs, self.batches = range, iter
 
 
-def live(name, make_run, kill_at, result):
-    """One life, in a fork."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    trainer = Trainer(make_run, lambda steps: steps == kill_at and os.kill(os.getpid(), signal.SIGKILL))
+def main(name, folder=None, kill_at=None):
+    make_run = NoRelight
+    if folder:
+        import relight
+
+        snapshot_at_every_step()
+        make_run = functools.partial(relight.Run, dir=folder)
+    trainer = Trainer(make_run, lambda steps: str(steps) == kill_at and os.kill(os.getpid(), signal.SIGKILL))
     SCENARIOS[name](trainer)
-    result.write_text(trainer.digest())
-    sys.exit()
-
-
-def main():
-    import torch._dynamo  # noqa: F401 (every optimizer would import it again)
-
-    import relight
-    from relight.record.folder import RunFolder
-    from relight.report.report import Report
-    from relight.trainer import run, saving, training  # noqa: F401
-
-    saving._SHARE_OF_TIME = 1e9  # A snapshot at every step; the command's option for that is not at hand here.
-    gc.freeze()  # Or every fork copies the whole heap as it collects.
-    for number, name in enumerate(sys.argv[1:]):
-        folder, plain, resumed = Path(f"run-{number}"), Path(f"plain-{number}"), Path(f"resumed-{number}")
-        codes, saved = [live(name, NoRelight, None, plain)], []
-        for kill_at in (1, 7, 11, 12, 16, 19, None):  # The first step, in an epoch, at its edge, and later.
-            codes.append(live(name, lambda dir=folder, **objects: relight.Run(dir=dir, **objects), kill_at, resumed))
-            checkpoint = Report.of(RunFolder(folder)).checkpoint
-            saved.append(checkpoint and (checkpoint.step, checkpoint.exact))
-        same = resumed.exists() and plain.read_text() == resumed.read_text()
-        print(json.dumps({"name": name, "codes": codes, "saved": saved, "same": same}), flush=True)
+    print(trainer.digest())
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,3 +1,5 @@
+"""`relight bundle`."""
+
 import os
 import re
 import sys
@@ -5,10 +7,9 @@ from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
-from relight.jobs.errors import JobError
-from relight.record.errors import RecordError
+from relight.cli.errors import CliError
 from relight.record.folder import RunFolder, runs_at
+from relight.util.errors import CommandError, RecordError
 
 
 @click.command()
@@ -31,17 +32,15 @@ def bundle(folder: Path | None, output: Path | None) -> None:
       relight bundle relight-runs/train-1
     """
     if sys.platform == "win32":
-        raise WrongCall("`relight bundle` needs Linux; on Windows, use it inside WSL")
+        raise CliError("`relight bundle` needs Linux; on Windows, use it inside WSL")
     from relight.jobs.bundle import write_bundle
-    from relight.jobs.registry import find_job
+    from relight.jobs.client import run_path
 
     try:
-        if folder and not os.path.exists(folder) and re.fullmatch(r"(local-)?[0-9]+", str(folder)):
-            folder = find_job(str(folder)).run.path
-        run = RunFolder.open(runs_at(folder)[0].path)
+        run = RunFolder.open(runs_at(folder and run_path(folder))[0].path)
         name = re.sub(r"[^\w.-]+", "_", run.path.resolve().name)
         output = output or Path(f"relight-bundle-{name}.tar.gz")
         contents = write_bundle(run, output)
-    except (JobError, RecordError) as error:
-        raise WrongCall(str(error)) from error
+    except (CommandError, RecordError) as error:
+        raise CliError(str(error)) from error
     click.echo(os.fsencode(f"{output}\n{contents}"))

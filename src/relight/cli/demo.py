@@ -1,3 +1,5 @@
+"""`relight demo`."""
+
 import shlex
 import shutil
 import subprocess
@@ -8,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
-from relight.record.files import shown
+from relight.cli.errors import CliError
+from relight.util.files import display_path
 
 
 @click.command()
@@ -23,7 +25,7 @@ def demo() -> None:
       relight demo
     """
     if util.find_spec("torch") is None:
-        raise WrongCall("the demo trains a model, and this Python has no torch. Install it with `pip install torch`.")
+        raise CliError("the demo trains a model, and this Python has no torch. Install it with `pip install torch`.")
     folder = Path(tempfile.mkdtemp(prefix="relight-demo-"))
     with resources.as_file(resources.files("relight.cli") / "demo_scripts") as scripts:
         for script in scripts.glob("*.py"):
@@ -42,4 +44,4 @@ def demo() -> None:
     step("Until the data is fixed, the bad batch can be dropped.", "relight run --on-bad-batch skip train.py")
     step("With three changed lines, a script can resume. First it runs undisturbed.", "relight run resumable.py")
     step("Then it is killed with SIGKILL, and ends with the same weights.", "relight run resumable.py --die")
-    click.echo(f"\nThe scripts and their runs are in {shown(folder)}")
+    click.echo(f"\nThe scripts and their runs are in {display_path(folder)}")

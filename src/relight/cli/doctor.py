@@ -1,15 +1,17 @@
+"""`relight doctor`."""
+
 import dataclasses
 import json
 import sys
 
 import click
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.output import show
-from relight.diagnose.environment.diagnosis import diagnose
-from relight.diagnose.environment.facts import Environment, UnreadableInput
-from relight.record.errors import reason
+from relight.diagnose.doctor.diagnosis import diagnose
+from relight.diagnose.doctor.facts import Environment, UnreadableInput
 from relight.report.doctor import diagnosis_text
+from relight.util.errors import reason
 
 
 @click.command()
@@ -28,11 +30,11 @@ def doctor(python: str | None, report: str | None, as_json: bool) -> None:
       relight doctor --from report.txt
     """
     if python is not None and report is not None:
-        raise WrongCall("--python and --from do not go together: one reads this machine, the other a report")
+        raise CliError("--python and --from do not go together: one reads this machine, the other a report")
     try:
         diagnosis = diagnose(_from_machine(python) if report is None else _from_report(report))
     except UnreadableInput as error:
-        raise WrongCall(str(error)) from error
+        raise CliError(str(error)) from error
     if as_json:
         recommend = dataclasses.asdict(diagnosis.recommend) if diagnosis.recommend else None
         click.echo(json.dumps({"verdict": diagnosis.verdict, "recommend": recommend}))
@@ -43,10 +45,10 @@ def doctor(python: str | None, report: str | None, as_json: bool) -> None:
 
 # Each source imports its own readers, so that neither pays for the other's.
 def _from_machine(given: str | None) -> Environment:
-    from relight.diagnose.environment.describe import describe
-    from relight.diagnose.environment.interpreter import description_of, find_interpreter
-    from relight.diagnose.environment.machine import can_launch, read_machine, with_launch
-    from relight.diagnose.nvml import read_nvml
+    from relight.diagnose.doctor.describe import describe
+    from relight.diagnose.doctor.interpreter import description_of, find_interpreter
+    from relight.diagnose.doctor.machine import can_launch, read_machine, with_launch
+    from relight.util.nvml import read_nvml
 
     python = sys.executable if given is None else find_interpreter(given)
     environment = read_machine(python, describe() if given is None else description_of(python), read_nvml())
@@ -58,13 +60,13 @@ def _from_machine(given: str | None) -> Environment:
 
 
 def _from_report(path: str) -> Environment:
-    from relight.diagnose.environment.pasted.report import read_report
-    from relight.diagnose.environment.pasted.text import LARGEST_REPORT_BYTES, decoded
+    from relight.diagnose.doctor.pasted.report import read_report
+    from relight.diagnose.doctor.pasted.text import MAX_REPORT_BYTES, decoded
 
     name = "standard input" if path == "-" else path
     try:
         with click.open_file(path, "rb") as file:
-            data = file.read(LARGEST_REPORT_BYTES + 1)
+            data = file.read(MAX_REPORT_BYTES + 1)
     except OSError as error:
-        raise WrongCall(f"cannot read {name}: {reason(error)}") from error
+        raise CliError(f"cannot read {name}: {reason(error)}") from error
     return read_report(decoded(data, name))

@@ -1,15 +1,17 @@
+"""`relight explain`."""
+
 import json
 import sys
 from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.output import show
 from relight.diagnose.logs.explain import Explanation, explain_stream
 from relight.diagnose.logs.source import UnreadableLog
-from relight.record.errors import reason
 from relight.report.explanation import explanation_text
+from relight.util.errors import reason
 
 
 @click.command()
@@ -26,7 +28,7 @@ def explain(file: str | None, as_json: bool) -> None:
       kubectl logs trainer-0 | relight explain --json
     """
     if file is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise WrongCall("name a log file, pipe a log in, or use `relight explain -` and paste one")
+        raise CliError("name a log file, pipe a log in, or use `relight explain -` and paste one")
     explanation = _read("-" if file is None else file)
     show(json.dumps(explanation.to_json()) if as_json else explanation_text(explanation))
 
@@ -34,13 +36,13 @@ def explain(file: str | None, as_json: bool) -> None:
 def _read(file: str) -> Explanation:
     name = "standard input" if file == "-" else file
     if file == "-" and sys.stdin is None:
-        raise WrongCall("standard input is closed: name a log file")
+        raise CliError("standard input is closed: name a log file")
     try:
         if file and Path(file).is_dir():
-            raise WrongCall(f"{file} is a folder: name a log file, or for a run folder use `relight report`")
+            raise CliError(f"{file} is a folder: name a log file, or for a run folder use `relight report`")
         with click.open_file(file, "rb") as stream:
             return explain_stream(stream)
     except UnreadableLog as error:
-        raise WrongCall(f"{name} {error}") from error
+        raise CliError(f"{name} {error}") from error
     except OSError as error:
-        raise WrongCall(f"cannot read {name}: {reason(error)}") from error
+        raise CliError(f"cannot read {name}: {reason(error)}") from error

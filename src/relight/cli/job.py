@@ -1,41 +1,33 @@
+"""`relight job` and its commands, other than `submit`."""
+
 import json
 import os
 import sys
-import time
 from typing import Any
 
 import click
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.job_submit import submit
 from relight.cli.output import show
-from relight.jobs import cancel as cancelling
-from relight.jobs.backend import backend_named
-from relight.jobs.errors import JobError
-from relight.jobs.job import Job
-from relight.jobs.logs import read_log
+from relight.jobs.client import JobClient, list_jobs
 from relight.jobs.progress import ProgressLine
-from relight.jobs.registry import all_jobs, find_job
-from relight.jobs.runtime import own_command
-from relight.jobs.status import JobStatus, status_of, statuses_of
 from relight.jobs.status_text import jobs_table, status_text
-from relight.record.console import say
-from relight.record.errors import RecordError
 from relight.report.text import saved_text
-from relight.supervisor.stacks import stacks_text
+from relight.util.console import say
+from relight.util.errors import CommandError, RecordError
 
-_MOST_ENDED_SHOWN = 20
-_ASK_EVERY_S = 10.0  # A site's controller serves everybody.
+_MAX_ENDED_SHOWN = 20
 
 
 class _Jobs(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if sys.platform == "win32":
-            raise WrongCall("`relight job` needs Linux; on Windows, use it inside WSL")
+            raise CliError("`relight job` needs Linux; on Windows, use it inside WSL")
         try:
             return super().invoke(ctx)
-        except (JobError, RecordError) as error:
-            raise WrongCall(str(error)) from error
+        except (CommandError, RecordError) as error:
+            raise CliError(str(error)) from error
 
 
 @click.group(cls=_Jobs, commands=[submit])
@@ -62,16 +54,14 @@ def status(name: str | None, as_json: bool) -> None:
       relight job status 4711
     """
     if name is not None:
-        found = status_of(find_job(name))
+        found = JobClient.find(name).status()
         show(json.dumps(found.to_json()) if as_json else status_text(found))
         return
-    jobs = all_jobs()
-    older = [] if as_json else [each for each in jobs[:-_MOST_ENDED_SHOWN] if each.read_state().ended]
-    statuses = statuses_of([each for each in jobs if each not in older])
+    statuses, older = list_jobs(None if as_json else _MAX_ENDED_SHOWN)
     if as_json:
-        show(json.dumps([each.to_json() for each in statuses]))
+        show(json.dumps([found.to_json() for found in statuses]))
     elif statuses:
-        show(jobs_table(statuses) + f"\n... and {len(older)} older: --json lists them all." * bool(older))
+        show(jobs_table(statuses) + (f"\n... and {older} older: --json lists them all." if older else ""))
     else:
         show("No jobs. `relight job submit train.py` starts one.")
 
@@ -87,19 +77,7 @@ def logs(name: str, follow: bool, rank: int | None) -> None:
     Example:
       relight job logs -f --rank 1 4711
     """
-    found = find_job(name)
-    log = found.log if rank is None else found.rank_log(rank)
-    now, asked = status_of(found), time.monotonic()
-    if now.report.status == "queued":
-        say(f"relight: job {found.id} is queued. {now.reason or ''}".rstrip())
-
-    def may_grow() -> bool:
-        nonlocal now, asked
-        if follow and (found.spec.on == "local" or found.read_state().ended or time.monotonic() - asked > _ASK_EVERY_S):
-            now, asked = status_of(found), time.monotonic()
-        return follow and now.is_active
-
-    for chunk in read_log(log, may_grow):
+    for chunk in JobClient.find(name).logs(rank, follow=follow):
         click.echo(chunk, nl=False)
 
 
@@ -113,16 +91,15 @@ def cancel(name: str, force: bool) -> None:
     Example:
       relight job cancel 4711
     """
-    found = find_job(name)
-    before = status_of(found)
-    if before.standing.phase == "over" or before.state.ended:
-        say(f"relight: job {found.id} has ended already: {before.report.status}.")
-        return
+    client = JobClient.find(name)
     with ProgressLine() as progress:
-        cancelling.cancel(found, progress, force=force)
-    report = status_of(found).report
+        was_active = client.cancel(progress, force=force)
+    report = client.status().report
+    if not was_active:
+        say(f"relight: job {client.job.id} has ended already: {report.status}.")
+        return
     what = "is cancelled" if report.status == "interrupted" else f"has {report.status} meanwhile"
-    say(f"relight: job {found.id} {what}." + (f"\n{saved_text(report.checkpoint)}" if report.checkpoint else ""))
+    say(f"relight: job {client.job.id} {what}." + (f"\n{saved_text(report.checkpoint)}" if report.checkpoint else ""))
 
 
 @job.command()
@@ -134,12 +111,7 @@ def stack(name: str) -> None:
     Example:
       relight job stack 4711
     """
-    found = find_job(name)
-    now = status_of(found)
-    _must_run(found, now)
-    if now.report.status == "queued":
-        raise WrongCall(f"job {found.id} is not training yet. {now.reason}")
-    show(stacks_text(found.run))
+    show(JobClient.find(name).stacks())
 
 
 @job.command()
@@ -154,16 +126,5 @@ def shell(name: str, command: tuple[str, ...], node: str | None) -> None:
       relight job shell 4711 --node 1
       relight job shell 4711 -- nvidia-smi
     """
-    found = find_job(name)
-    _must_run(found, status_of(found))
-    terminal = os.isatty(0) and os.isatty(1)
-    inside = backend_named(found.spec.on).on_node(found, node, terminal=terminal)
-    words = [*inside, *own_command("shell", found.path, json.dumps(command))]  # srun would split at a lone `:`.
+    words = JobClient.find(name).shell_command(command, node, terminal=os.isatty(0) and os.isatty(1))
     os.execvp(words[0], words)
-
-
-def _must_run(found: Job, now: JobStatus) -> None:
-    if now.standing.phase == "waiting":
-        raise WrongCall(f"job {found.id} is still queued. {now.reason}")
-    if now.standing.phase == "over" or now.state.ended:
-        raise WrongCall(f"job {found.id} has ended: {now.report.status}. `relight job status {found.id}` says more.")

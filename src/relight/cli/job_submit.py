@@ -1,5 +1,6 @@
+"""`relight job submit`."""
+
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,24 +8,21 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.run import check_ranks, check_script, run
-from relight.jobs import submit as submitting
-from relight.jobs.backend import backend_named
+from relight.jobs.backends.registry import BACKENDS
+from relight.jobs.client import JobClient
 from relight.jobs.defaults import read_defaults
-from relight.jobs.errors import JobError
-from relight.jobs.job import BACK_ENDS, Spec
-from relight.jobs.overlay import plan_runtime
-from relight.jobs.provenance import git_state
-from relight.jobs.request import Request, parse_duration_s, parse_memory_mib
-from relight.jobs.s3.location import Location
-from relight.record.console import say
-from relight.record.files import shown
-from relight.record.launch import Program
+from relight.jobs.request import parse_duration_s, parse_memory_mib
+from relight.jobs.submit import SubmitOptions, dry_run
+from relight.record.config import Program
+from relight.util.console import say
+from relight.util.errors import CommandError
+from relight.util.files import display_path
+from relight.util.validate import field_types
 
-_ONLY_FOR_SLURM = ("nodes", "cores", "memory", "time", "partition", "sbatch")
 _NEVER_A_DEFAULT = ("dir", "dry-run", "mirror")  # Each belongs to one job.
-_OF_RUN = [each for each in run.params if not getattr(each, "hidden", False)]
+_RUN_PARAMETERS = [option for option in run.params if not getattr(option, "hidden", False)]
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -36,7 +34,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         try:
             return self._parse(value)
-        except JobError as error:
+        except CommandError as error:
             self.fail(str(error), param, ctx)
 
 
@@ -45,22 +43,24 @@ class _Submit(click.Command):
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
-        self.params += _OF_RUN
+        self.params += _RUN_PARAMETERS
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = {each.opts[0][2:]: each for each in self.params if each.opts[0].startswith("--")}
+        options = {option.opts[0][2:]: option for option in self.params if option.opts[0].startswith("--")}
         file, defaults = read_defaults([name for name in options if name not in _NEVER_A_DEFAULT])
         ctx.default_map = {str(options[name].name): value for name, value in defaults.items()}
         try:
             return super().parse_args(ctx, args)
         except click.BadParameter as error:
             if file and error.param and error.param.name in ctx.default_map and not _is_among(error.param, args):
-                raise WrongCall(f"{shown(file)}: [tool.relight] {error.param.opts[0][2:]}: {error.message}") from error
+                raise CliError(
+                    f"{display_path(file)}: [tool.relight] {error.param.opts[0][2:]}: {error.message}"
+                ) from error
             raise
 
 
 @click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
-@click.option("--on", type=click.Choice(BACK_ENDS), default="local", show_default=True, help="Where to run.")
+@click.option("--on", type=click.Choice(list(BACKENDS)), default="local", show_default=True, help="Where to run.")
 @click.option("--nodes", metavar="N", type=click.IntRange(min=1), default=1, help="Slurm: how many nodes.")
 @click.option(
     "--gpus",
@@ -107,76 +107,31 @@ def submit(ctx: click.Context, /, **given: Any) -> None:
     """
     if not given["is_module"]:
         check_script(given["program"])
-    request, nproc = _request(ctx, given)
     check_ranks(given["program"], None)
     words = {"name": given["program"], "is_module": given["is_module"], "arguments": given["arguments"]}
-    program = Program(**words, cwd=os.getcwd(), nproc=nproc)
-    stage = given["stage"] or None
-    if not stage and _is_typed(ctx, "stage_dir"):
-        raise WrongCall("--stage-dir is where --stage puts its data, and there is no --stage")
-    spec = Spec(
-        on=given["on"],
-        submitted=time.time(),
-        program=program,
-        request=request,
-        runtime=plan_runtime(given["requirements"], given["container"]),
-        stage=stage and str(Location.parse(stage)),
-        stage_dir=stage and os.path.expanduser(given["stage_dir"] or _literal(Location.parse(stage).default_folder)),
-        mirror=given["mirror"] and str(Location.parse(given["mirror"])),
-        git=git_state(os.getcwd()),
+    options = SubmitOptions(
+        program=Program(**words, cwd=os.getcwd(), nproc=given["nproc"]),
+        run_options=_run_options(ctx, given),
+        explicit=[name for name in given if ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE],
+        **{name: given[name] for name in field_types(SubmitOptions) if name in given and name != "program"},
     )
-    options = _run_options(ctx, given | {"nproc": nproc})
     if given["dry_run"]:
-        click.echo(os.fsencode(submitting.dry_run(spec, given["folder"], options)), nl=False)
+        click.echo(os.fsencode(dry_run(options)), nl=False)
         return
-    job = submitting.submit(spec, given["folder"], options)
+    job = JobClient.submit(options).job
     click.echo(job.id)
-    say(f"relight: submitted, with its run in {shown(job.run.path)}. To follow it: relight job logs -f {job.id}")
-
-
-def _request(ctx: click.Context, given: dict[str, Any]) -> tuple[Request, int | None]:
-    """And the ranks on each node; None for a single process, which needs no torchrun."""
-    if given["on"] == "local":
-        typed = [
-            f"--{name}" for name in _ONLY_FOR_SLURM if _is_typed(ctx, name) and (name, given[name]) != ("nodes", 1)
-        ]
-        if typed:
-            raise WrongCall(f"{typed[0]} is for a cluster: add --on slurm, or leave it out")
-        given = given | dict.fromkeys(_ONLY_FOR_SLURM) | {"nodes": 1, "sbatch": ()}
-    nproc, gpus = given["nproc"], given["gpus"]
-    if gpus is None:
-        gpus = (nproc or 1) if backend_named(given["on"]).has_gpus(given["partition"]) else 0
-    if nproc is None and (gpus > 1 or given["nodes"] > 1):
-        nproc = max(1, gpus)
-    request = Request(
-        nodes=given["nodes"],
-        gpus=gpus,
-        cores=given["cores"] or (nproc if not gpus else None),  # A site's default is one core, or some for each GPU.
-        memory_mib=given["memory"],
-        time_s=given["time"] or None,
-        partition=given["partition"] or None,
-        sbatch=list(given["sbatch"]),
-    )
-    return request, nproc
+    say(f"relight: submitted, with its run in {display_path(job.run.path)}. To follow it: relight job logs -f {job.id}")
 
 
 def _run_options(ctx: click.Context, given: dict[str, Any]) -> list[str]:
-    options = []
-    for each in _OF_RUN:
-        name, value = str(each.name), given[str(each.name)]
-        is_set = name == "nproc" or ctx.get_parameter_source(name) != ParameterSource.DEFAULT
-        if each.opts[0].startswith("--") and name != "folder" and is_set and value is not None and value is not False:
-            options.append(each.opts[0] if value is True else f"{each.opts[0]}={value}")
-    return options
-
-
-def _literal(folder: Path) -> str:
-    """A bucket's names are text, and no variables."""
-    return f"./{str(folder).replace('$', '$$')}"
-
-
-def _is_typed(ctx: click.Context, name: str) -> bool:
-    return ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE
+    """Return the options of `relight run` that were set, as words for the job's own command line."""
+    words = []
+    for option in _RUN_PARAMETERS:
+        flag, name, value = option.opts[0], str(option.name), given[str(option.name)]
+        is_set = ctx.get_parameter_source(name) != ParameterSource.DEFAULT and value is not None and value is not False
+        if flag.startswith("--") and name not in ("folder", "nproc") and is_set:
+            words.append(flag if value is True else f"{flag}={value}")
+    return words
 
 
 def _is_among(option: click.Parameter, words: list[str]) -> bool:

@@ -6,6 +6,6 @@ import click
 
 
 def show(text: str, *, nl: bool = True) -> None:
-    """A log, an error or a file's name may hold characters that the terminal lacks."""
+    """Print a result. Characters that the terminal lacks are escaped, since a log or a file's name may hold any."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     click.echo(text.encode(encoding, errors="backslashreplace").decode(encoding), nl=nl)

@@ -1,16 +1,18 @@
+"""`relight replay`."""
+
 import json
 import sys
 from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.output import show
-from relight.record.console import say
-from relight.record.errors import RecordError
 from relight.record.folder import RunFolder, runs_at
 from relight.report.text import ending_text
 from relight.supervisor import replay as replaying
+from relight.util.console import say
+from relight.util.errors import RecordError
 
 
 @click.command()
@@ -30,7 +32,7 @@ def replay(folder: Path | None, as_json: bool) -> None:
         run = RunFolder.open(runs_at(folder)[0].path)
         incident = replaying.replay(run) or replaying.did_not_come_back(run)
     except RecordError as error:
-        raise WrongCall(str(error)) from error
+        raise CliError(str(error)) from error
     except replaying.ReplayFailed as error:
         say(f"relight: {error}")
         sys.exit(1)

@@ -1,14 +1,16 @@
+"""`relight report`."""
+
 import json
 from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
+from relight.cli.errors import CliError
 from relight.cli.output import show
-from relight.record.errors import RecordError, reason
 from relight.record.folder import RunFolder, runs_at
 from relight.report.report import Report
 from relight.report.text import report_text
+from relight.util.errors import RecordError, reason
 
 
 @click.command()
@@ -36,7 +38,7 @@ def report(folder: Path | None, as_json: bool, page: Path | None) -> None:
     try:
         found = Report.of(RunFolder.open(runs_at(folder)[0].path))
     except RecordError as error:
-        raise WrongCall(str(error)) from error
+        raise CliError(str(error)) from error
     if page:
         _write_page(found, page)
     show(json.dumps(found.to_json()) if as_json else report_text(found))
@@ -49,5 +51,5 @@ def _write_page(found: Report, path: Path) -> None:
     try:
         path.write_text(page, encoding="utf-8")
     except OSError as error:
-        raise WrongCall(f"cannot write {path}: {reason(error)}") from error
+        raise CliError(f"cannot write {path}: {reason(error)}") from error
     click.echo(f"relight: wrote {path}", err=True)

@@ -1,32 +1,26 @@
-import dataclasses
+"""`relight run`."""
+
 import importlib.util
 import math
 import os
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from relight.cli.errors import WrongCall
-from relight.record.console import say
-from relight.record.errors import RecordError
-from relight.record.joining import start_or_join
-from relight.record.launch import Launch, Program
-from relight.record.member import Member, launch_named
+from relight.cli.errors import CliError
+from relight.record.config import Program, RunConfig
 from relight.record.policy import POLICIES, Policy
-from relight.report.start_warning import start_warning
-
-if TYPE_CHECKING:
-    from relight.supervisor.group import Nodes
+from relight.record.rank_info import RankInfo, launch_named
+from relight.util.errors import RecordError
 
 _WAYS_TO_RANKS = "Use `relight run --nproc N train.py`, or `torchrun ... -m relight run train.py`."
 
 
 def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
     if seconds is not None and math.isnan(seconds):
-        raise WrongCall(f"{option.opts[0]} must be a number of seconds")
+        raise CliError(f"{option.opts[0]} must be a number of seconds")
     return seconds
 
 
@@ -101,16 +95,16 @@ def run(
       relight run --nproc 4 --hang-timeout 300 train.py
     """
     if sys.platform == "win32":
-        raise WrongCall("`relight run` needs Linux; on Windows, use it inside WSL")
-    from relight.supervisor.group import Nodes
-    from relight.supervisor.supervise import exit_like
+        raise CliError("`relight run` needs Linux; on Windows, use it inside WSL")
+    from relight.supervisor import run as supervisor
+    from relight.supervisor.launchers.torchrun import Nodes
 
     if not is_module:
         check_script(program)
     check_ranks(program, nproc)
     if node >= nodes or (nodes > 1 and not (nproc and folder and launch_id)):
-        raise WrongCall("--nodes needs --nproc, --dir, --launch-id, and a --node below it")
-    launch = Launch(
+        raise CliError("--nodes needs --nproc, --dir, --launch-id, and a --node below it")
+    config = RunConfig(
         program=Program(name=program, is_module=is_module, arguments=arguments, cwd=os.getcwd(), nproc=nproc),
         folder=str(folder.absolute()) if folder else "",
         folder_was_named=folder is not None,
@@ -121,55 +115,33 @@ def run(
     name = launch_named(launch_id or os.urandom(16).hex())
     ranks = Nodes(launch=name, ranks_each=nproc, count=nodes, own=node, master=master) if nproc else None
     try:
-        exit_like(_supervise(launch, folder, max_restarts, ranks))
+        supervisor.exit_like(supervisor.run(config, folder, max_restarts, ranks))
     except RecordError as error:
-        raise WrongCall(str(error)) from error
-
-
-def _supervise(launch: Launch, folder: Path | None, max_restarts: int, nodes: "Nodes | None") -> int:
-    from relight.record.slots import SharedMemory
-    from relight.supervisor.group import GroupSupervisor, follow
-    from relight.supervisor.rank import RankParent
-    from relight.supervisor.spare import spare_after_s
-    from relight.supervisor.supervise import Supervisor
-
-    if nodes and nodes.own:
-        return follow(launch, nodes)
-    spare_after = spare_after_s()
-    journal = start_or_join(launch.program, folder, None if nodes else Member.of_environment())
-    launch = dataclasses.replace(launch, folder=str(journal.folder.path))
-    if not journal.rank and (warning := start_warning()):
-        say(warning)
-    if nodes:
-        return GroupSupervisor(launch, journal, max_restarts, nodes).run()
-    if journal.member:
-        return RankParent(dataclasses.replace(launch, restarted=journal.member.attempt > 0), journal).run()
-    memory = SharedMemory.create()
-    memory.set_inheritable(True)
-    launch = dataclasses.replace(launch, shared_memory=memory.descriptors)
-    return Supervisor(launch, journal, memory, max_restarts, spare_after).run()
+        raise CliError(str(error)) from error
 
 
 def check_ranks(program: str, nproc: int | None) -> None:
-    if nproc and Member.of_environment():
-        raise WrongCall("--nproc starts the ranks itself, and this process is a rank already. Leave it out.")
+    """Raise CliError if the ranks cannot be started this way."""
+    if nproc and RankInfo.of_environment():
+        raise CliError("--nproc starts the ranks itself, and this process is a rank already. Leave it out.")
     if nproc and importlib.util.find_spec("torch") is None:
-        raise WrongCall(f"--nproc needs torchrun, and {sys.executable} has no torch")
+        raise CliError(f"--nproc needs torchrun, and {sys.executable} has no torch")
     if program in ("torch.distributed.run", "torch.distributed.launch") or Path(program).name == "torchrun":
-        raise WrongCall(f"this would protect torchrun and not its ranks. {_WAYS_TO_RANKS}")
+        raise CliError(f"this would protect torchrun and not its ranks. {_WAYS_TO_RANKS}")
 
 
 def check_script(script: str) -> None:
+    """Raise CliError, with a hint for the common mistakes, if Python could not run `script`."""
     if not os.path.exists(script):
         hint = ""
         if Path(script).name.startswith("python") and shutil.which(script):
             hint = ". Leave out the interpreter: relight run train.py"
         elif script == "torchrun":
             hint = f". {_WAYS_TO_RANKS}"
-        raise WrongCall(f"cannot run {script}: no such file{hint}")
+        raise CliError(f"cannot run {script}: no such file{hint}")
     if not os.access(script, os.R_OK):
-        raise WrongCall(f"cannot run {script}: Permission denied")
+        raise CliError(f"cannot run {script}: Permission denied")
     if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
-        raise WrongCall(f"cannot run {script}: it is a folder with no __main__.py")
+        raise CliError(f"cannot run {script}: it is a folder with no __main__.py")
     if script.endswith(".ipynb"):
-        raise WrongCall(f"cannot run {script}: it is a notebook. Export it with `jupyter nbconvert --to script`.")
+        raise CliError(f"cannot run {script}: it is a notebook. Export it with `jupyter nbconvert --to script`.")

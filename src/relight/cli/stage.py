@@ -1,18 +1,21 @@
+"""`relight stage`."""
+
 import os
 import sys
 from pathlib import Path
 
 import click
 
-from relight.cli.errors import WrongCall
-from relight.jobs.errors import JobError
+from relight.cli.errors import CliError
 from relight.jobs.progress import ProgressLine
-from relight.jobs.s3.location import Location
-from relight.jobs.s3.targets import WORKSHOP
-from relight.record.console import say
-from relight.record.files import shown
+from relight.s3.location import Location
+from relight.s3.targets import STAGING_DIR
+from relight.util.console import say
+from relight.util.errors import CommandError
+from relight.util.files import display_path
 
 _INTERRUPTED = 130
+_KEPT = "What has arrived is kept, and the same command goes on from there."
 
 
 @click.command()
@@ -30,22 +33,22 @@ def stage(url: str, folder: Path | None, no_verify: bool) -> None:
       relight stage s3://datasets/imagenet /scratch/imagenet
     """
     if sys.platform == "win32":
-        raise WrongCall("`relight stage` needs Linux or macOS; on Windows, use it inside WSL")
-    from relight.jobs.s3 import stage as staging
+        raise CliError("`relight stage` needs Linux or macOS; on Windows, use it inside WSL")
+    from relight.s3 import stage as staging
 
     try:
         location = Location.parse(url)
-    except JobError as error:
-        raise WrongCall(str(error)) from error
+    except CommandError as error:
+        raise CliError(str(error)) from error
     folder = folder or location.default_folder
     try:
         with ProgressLine() as progress:
-            tally = staging.stage(location, folder, progress, verify=not no_verify)
-    except JobError as error:
-        is_partial = (folder / WORKSHOP).is_dir()
-        say(f"relight: {error}" + "\nWhat has arrived is kept, and the same command goes on from there." * is_partial)
+            stats = staging.stage(location, folder, progress, verify=not no_verify)
+    except CommandError as error:
+        is_partial = (folder / STAGING_DIR).is_dir()
+        say(f"relight: {error}\n{_KEPT}" if is_partial else f"relight: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
-        say("relight: interrupted. What has arrived is kept, and the same command goes on from there.")
+        say(f"relight: interrupted. {_KEPT}")
         os._exit(_INTERRUPTED)  # Threads are still inside obstore, which does not survive the interpreter's shutdown.
-    say(f"relight: {location} is in {shown(folder)}. {tally}.")
+    say(f"relight: {location} is in {display_path(folder)}. {stats}.")

@@ -1,3 +1,5 @@
+"""`relight top`."""
+
 import contextlib
 import shutil
 import sys
@@ -6,8 +8,8 @@ import time
 import click
 
 from relight.cli.output import show
-from relight.diagnose.nvml import read_nvml
 from relight.report.top import screen
+from relight.util.nvml import read_nvml
 
 _EVERY_S = 1.0
 _DRIVER_TIMEOUT_S = 10.0

@@ -1,1 +1,1 @@
-"""The one catalogue of causes, and what reads errors against it. No torch."""
+"""Diagnosis without torch: the root cause in a log, and whether a set-up can use its GPU."""

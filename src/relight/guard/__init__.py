@@ -1,1 +1,1 @@
-"""Guarded ops, the gate before each update, and finding the culprit."""
+"""Keeping bad values from the device (the guarded ops) and from the weights (the gate)."""

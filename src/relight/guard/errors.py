@@ -2,7 +2,7 @@
 
 import sys
 
-from relight.record.incident import Incident
+from relight.incidents.incident import Incident
 from relight.report.text import incident_text
 
 _ATTRIBUTE = "_relight_incident"
@@ -24,14 +24,25 @@ def error_for(incident: Incident) -> BadBatchError:
 
 
 def add_facts(error: Exception, incident: Incident) -> None:
+    """Attach the incident to one of torch's own exceptions, and show it as a note."""
     setattr(error, _ATTRIBUTE, incident)
     if sys.version_info >= (3, 11):
         error.add_note(_note(incident))
 
 
+def incident_in(error: BaseException) -> Incident | None:
+    """Return the incident of an exception that the guard has raised or added to."""
+    return vars(error).get(_ATTRIBUTE)
+
+
+def shows_incident(error: BaseException) -> bool:
+    """Return whether the exception's own text tells its incident in full. Python 3.10 has no notes."""
+    return isinstance(error, BadBatchError) or (incident_in(error) is not None and sys.version_info >= (3, 11))
+
+
 def take_incident(error: BaseException) -> Incident | None:
-    """Also takes the facts out of the error's text, because they are about to be printed under it."""
-    incident: Incident | None = vars(error).get(_ATTRIBUTE)
+    """Return the exception's incident, and take its facts out of the text: they are about to be printed under it."""
+    incident = incident_in(error)
     if incident and isinstance(error, BadBatchError):
         error.args = (incident.summary,)
     elif incident and _note(incident) in (notes := getattr(error, "__notes__", [])):

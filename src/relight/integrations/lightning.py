@@ -1,19 +1,25 @@
-"""Restart and exact resume for Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
+"""Restart and exact resume for Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`.
+
+It uses private parts of the fit loop, as they are in Lightning 2.6.
+"""
 
 import importlib.util
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any, Literal
+from itertools import chain, pairwise
+from typing import Any
 
 import torch
 
-from relight.guard.patches import wrap
-from relight.integrations.driven import DrivenRun, Settings
-from relight.integrations.lightning_state import Progress
+from relight.integrations.framework_run import CallbackOptions, FrameworkRun
+from relight.integrations.lightning_state import FitProgress
+from relight.record.policy import Policy
+from relight.runtime.signals import restore_sigterm
+from relight.torch_utils.patching import wrap
+from relight.util.patches import Patch
 
 __all__ = ["RelightCallback"]
 
@@ -21,33 +27,31 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _callback_base() -> Any:
-    """The two packages are copies of each other, and each Trainer accepts only its own copy's callbacks."""
+    """Return a class that derives from `Callback` in each package in use. A Trainer accepts only its own package's."""
     installed = _PACKAGES[0] if importlib.util.find_spec("lightning") else _PACKAGES[1]
     in_use = [name for name in _PACKAGES if name in sys.modules] or [installed]
     return type("Callback", tuple(importlib.import_module(name).Callback for name in in_use), {})
 
 
 class RelightCallback(_callback_base()):  # type: ignore[misc]
-    """`Trainer(callbacks=[RelightCallback()])`. The arguments are those of `relight.protect`."""
+    """Makes `fit` resumable: `Trainer(callbacks=[RelightCallback()])`. The arguments are those of `relight.protect`."""
 
-    def __init__(
-        self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal["stop", "skip"] | None = None
-    ) -> None:
-        self._settings = Settings(dir, on_bad_batch)
+    def __init__(self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None) -> None:
+        self._options = CallbackOptions(dir, on_bad_batch)
         self._fit: _Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None}  # A module is pickled with its trainer, and that with its callbacks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Not later: `estimated_stepping_batches` opens the loader in `configure_optimizers`."""
+        """Install the hooks this early, since `estimated_stepping_batches` opens the loader before training starts."""
         if stage == "fit":
             self._detach()
             self._fit = _Fit(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.start(self._settings)
+            self._fit.start(self._options)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -66,42 +70,36 @@ class RelightCallback(_callback_base()):  # type: ignore[misc]
 
 
 class _Fit:
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.progress = trainer, Progress(trainer)
-        self.run: DrivenRun | None = None
-        self.hooks = ExitStack()
-        fetchers = sys.modules[type(trainer.fit_loop).__module__.rpartition(".")[0] + ".fetchers"]
-        wrap(self.hooks, fetchers._DataFetcher, "setup", self._around_setup)
+    """Holds the `Run` and the hooks of one call of `fit`."""
 
-    def start(self, settings: Settings) -> None:
-        trainer = self.trainer
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.progress = trainer, FitProgress(trainer)
+        self.run: FrameworkRun | None = None
+        self.hooks = ExitStack()
+        wrap(self.hooks, Patch.LIGHTNING_FETCHER, self._around_setup)
+
+    def start(self, options: CallbackOptions) -> None:
+        """Make the `Run`, which loads the objects if there is something to resume."""
+        trainer, strategy = self.trainer, self.trainer.strategy
         objects = {"model": trainer.lightning_module, **_numbered("optimizer", trainer.optimizers)}
-        objects |= _numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs])
-        self.run = settings.start({**objects, "trainer": self.progress})
-        if self.run:
-            self._give_back_sigterm()
+        objects |= _numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs])
+        self.run = options.start({**objects, "trainer": self.progress})
+        # Lightning's SIGTERM handler saves nothing. It stays only where it has to tell ranks that Lightning started.
+        if self.run and (strategy.launcher is None or strategy.cluster_environment.creates_processes_externally):
+            restore_sigterm(trainer._signal_connector._original_handlers.get(signal.SIGTERM))
 
     def _around_setup(self, original: Callable[..., None], fetcher: Any, combined: Any) -> None:
-        original(
-            fetcher, _Feed(self, fetcher, combined) if fetcher is self.trainer.fit_loop._data_fetcher else combined
-        )
-
-    def _give_back_sigterm(self) -> None:
-        """Lightning's answer to it saves nothing. But where Lightning has started the ranks, it has to tell them."""
-        strategy = self.trainer.strategy
-        alone = strategy.launcher is None or strategy.cluster_environment.creates_processes_externally
-        handler = self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)
-        if alone and handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        is_for_training = fetcher is self.trainer.fit_loop._data_fetcher
+        original(fetcher, _LoaderProxy(self, fetcher, combined) if is_for_training else combined)
 
 
-class _Feed:
-    """Stands between the training loop's fetcher and its CombinedLoader."""
+class _LoaderProxy:
+    """Stands between the training loop's fetcher and its CombinedLoader, and sends the batches through the `Run`."""
 
     def __init__(self, fit: _Fit, fetcher: Any, combined: Any) -> None:
         self._fit, self._fetcher, self._combined = fit, fetcher, combined
         self._batches: Generator[Any, None, None] | None = None
-        fetcher.prefetch_batches = 0  # A batch that it held would be lost in a resume; `_Ahead` does that work.
+        fetcher.prefetch_batches = 0  # A resume would lose a prefetched batch. `_Lookahead` does that work.
 
     def __len__(self) -> int:
         return len(self._combined)
@@ -109,7 +107,7 @@ class _Feed:
     def __iter__(self) -> Iterator[Any]:
         self._end_pass()
         combined = self._combined
-        if combined._iterator is None:  # It knows its length only through one, and `iter` would open the loaders.
+        if combined._iterator is None:  # Its length needs an iterator, and `iter` would open the loaders.
             kind = sys.modules[type(combined).__module__]._SUPPORTED_MODES[combined._mode]["iterator"]
             combined._iterator = kind(combined.flattened, combined.limits)
         self._batches = self._pass()
@@ -124,12 +122,13 @@ class _Feed:
             self._batches.close()
 
     def _pass(self) -> Generator[tuple[Any, int, int], None, None]:
+        """Yield each batch of an epoch as a CombinedLoader does: with its index and its loader's."""
         combined, run = self._combined, self._fit.run
-        # Alone, a DataLoader can skip to its place, where a combination has to fetch every batch again.
+        # A single DataLoader can skip to its position. A combination has to fetch every batch again.
         is_single = isinstance(combined.iterables, torch.utils.data.DataLoader)
-        loader = combined.iterables if is_single else _Batches(combined)
+        loader = combined.iterables if is_single else _CombinedBatches(combined)
         has_length = self._fetcher.length is not None
-        source = loader if has_length else _Ahead(loader)
+        source = loader if has_length else _Lookahead(loader)
         for item in run.pass_over(source) if run else source:
             yield from self._blanks(run.batch if run else 0)
             batch, is_last = (item, False) if has_length else item
@@ -138,12 +137,14 @@ class _Feed:
         yield from self._blanks(run.batch + 1 if run and self._fetcher.fetched else 0)
 
     def _blanks(self, up_to: int) -> Iterator[tuple[None, int, int]]:
-        """For batches that the run has dropped. Lightning sees an epoch's end by its count, and passes over None."""
+        """Yield None for each dropped batch. Lightning skips None, and needs the count to see an epoch's end."""
         while self._fetcher.fetched < up_to:
             yield None, self._fetcher.fetched, 0
 
 
-class _Batches:
+class _CombinedBatches:
+    """Yields a CombinedLoader's batches without their indices."""
+
     def __init__(self, combined: Any) -> None:
         self.combined = combined
 
@@ -151,20 +152,18 @@ class _Batches:
         return (batch for batch, _, _ in self.combined)
 
 
-class _Ahead:
-    """Each batch of a loader that has no length, with whether it is the last."""
+class _Lookahead:
+    """Yields each batch of a loader that has no length, with whether it is the last."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
 
     def __iter__(self) -> Iterator[tuple[Any, bool]]:
-        held: list[Any] = []
-        for batch in self.loader:
-            held.append(batch)
-            if len(held) > 1:
-                yield held.pop(0), False
-        yield from ((batch, True) for batch in held)
+        end = object()
+        for batch, following in pairwise(chain(self.loader, [end])):
+            yield batch, following is end
 
 
-def _numbered(name: str, things: list[Any]) -> dict[str, Any]:
-    return {f"{name}_{number}" if number > 1 else name: each for number, each in enumerate(things, 1)}
+def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
+    """Name the objects `name`, `name_2`, `name_3` and so on."""
+    return {f"{name}_{number}" if number > 1 else name: obj for number, obj in enumerate(objects, 1)}

@@ -1,4 +1,4 @@
-"""One archive for support. Only the files that are named here go in, so it can hold no weights and no samples."""
+"""Packs one archive for support. Only the files named here go in, so it can hold no weights and no samples."""
 
 import io
 import json
@@ -12,22 +12,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from relight.jobs.checkup import check_up
-from relight.jobs.errors import JobError
 from relight.jobs.job import jobs_of
 from relight.jobs.logs import tail
+from relight.jobs.runner.preflight import check_node
 from relight.jobs.status import status_of
 from relight.jobs.status_text import status_text
-from relight.record.errors import RecordError, reason
-from relight.record.files import open_private, shown
 from relight.record.folder import RunFolder
-from relight.record.secrets import REMOVED, known_secrets, scrubbed, scrubbed_fields
 from relight.report.report import Report
 from relight.report.text import report_text
-from relight.supervisor.stacks import stacks_text
+from relight.supervisor.watchdog.stacks import stacks_text
+from relight.util.errors import RecordError, explain_os_error
+from relight.util.files import display_path, open_private
+from relight.util.secrets import REMOVED, known_secrets, scrubbed, scrubbed_fields
 
-_LONGEST_TAIL_BYTES = 256 << 10
-_SHORTEST_TAIL_BYTES = 16 << 10
+_MAX_TAIL_BYTES = 256 << 10
+_MIN_TAIL_BYTES = 16 << 10
 _ALL_TAILS_BYTES = 16 << 20
 _FILES = {
     "events.jsonl": "the run's events",
@@ -43,63 +42,63 @@ _FILES = {
 }
 
 
-class Member(NamedTuple):
+class BundleFile(NamedTuple):
+    """A text file in the archive, with its line for the list of contents."""
+
     name: str
     about: str
     text: str
 
 
 def write_bundle(run: RunFolder, target: Path) -> str:
-    """Returns the list of what it holds, which is in it too. Raises JobError or RecordError."""
+    """Write the archive, and return its list of contents. Raises CommandError or RecordError."""
     known = known_secrets()
     with suppress(RecordError):
         stacks_text(run)  # The ranks of a live run write theirs afresh.
-    members = [each._replace(text=_cleaned(each, known)) for each in (*_reports(run), *_machine(), *_files(run))]
+    members = [member._replace(text=_cleaned(member, known)) for member in (*_reports(run), *_machine(), *_files(run))]
     contents = _contents(members)
     top = re.sub(r"\.(tar\.gz|tgz)$", "", target.name)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for member in (Member("CONTENTS.txt", "", contents + "\n"), *members):
+        for member in (BundleFile("CONTENTS.txt", "", contents + "\n"), *members):
             data, entry = member.text.encode(errors="backslashreplace"), tarfile.TarInfo(f"{top}/{member.name}")
             entry.size, entry.mtime, entry.mode = len(data), int(time.time()), 0o600
             archive.addfile(entry, io.BytesIO(data))
-    try:
-        with open(target, "wb", opener=open_private) as file:
-            file.write(packed.getvalue())
-    except OSError as error:
-        raise JobError(f"cannot write {shown(target)}: {reason(error)}. Name another place with --output.") from error
+    explained = explain_os_error(f"cannot write {display_path(target)}", "Name another place with --output.")
+    with explained, open(target, "wb", opener=open_private) as file:
+        file.write(packed.getvalue())
     return contents
 
 
-def _reports(run: RunFolder) -> Iterator[Member]:
+def _reports(run: RunFolder) -> Iterator[BundleFile]:
     report = Report.of(run)
     text, fields = report_text(report), report.to_json()
     for job in jobs_of(run)[:1]:
         with suppress(RecordError):  # A damaged record may be the very thing that support is asked about.
             status = status_of(job)
             text, fields = status_text(status), status.to_json()
-    yield Member("report.txt", "how the run stands or ended, and why", text + "\n")
-    yield Member("report.json", "the same, for programs", json.dumps(fields))
+    yield BundleFile("report.txt", "how the run stands or ended, and why", text + "\n")
+    yield BundleFile("report.json", "the same, for programs", json.dumps(fields))
 
 
-def _machine() -> Iterator[Member]:
-    found = check_up(gpus=0)
-    yield Member("doctor.txt", f"the doctor's findings on {socket.gethostname()}, now", found["text"] + "\n")
-    yield Member("packages.txt", "the packages of this Python, now", found["packages"])
+def _machine() -> Iterator[BundleFile]:
+    found = check_node(gpus=0)
+    yield BundleFile("doctor.txt", f"the doctor's findings on {socket.gethostname()}, now", found["text"] + "\n")
+    yield BundleFile("packages.txt", "the packages of this Python, now", found["packages"])
 
 
-def _files(run: RunFolder) -> Iterator[Member]:
+def _files(run: RunFolder) -> Iterator[BundleFile]:
     inside = os.path.realpath(run.path)
     paths = {path: about for pattern, about in _FILES.items() for path in sorted(run.path.glob(pattern))}
-    most_bytes = min(_LONGEST_TAIL_BYTES, max(_SHORTEST_TAIL_BYTES, _ALL_TAILS_BYTES // max(1, len(paths))))
+    max_bytes = min(_MAX_TAIL_BYTES, max(_MIN_TAIL_BYTES, _ALL_TAILS_BYTES // max(1, len(paths))))
     for path, about in paths.items():
         name = str(path.relative_to(run.path))
         if path.is_file() and os.path.realpath(path) == os.path.join(inside, name):  # A link could lead anywhere.
-            yield Member(name, about, tail(path, most_bytes))
+            yield BundleFile(name, about, tail(path, max_bytes))
 
 
-def _cleaned(member: Member, known: list[str]) -> str:
-    """JSON is cleaned string by string, and so stays JSON."""
+def _cleaned(member: BundleFile, known: list[str]) -> str:
+    """Return the text without credentials. JSON is cleaned string by string, and so stays JSON."""
     if member.name.endswith(".jsonl"):
         return "".join(_cleaned_json(line, known, None) for line in member.text.split("\n") if line)
     if member.name.endswith(".json"):
@@ -114,8 +113,8 @@ def _cleaned_json(text: str, known: list[str], indent: int | None) -> str:
         return scrubbed(text, known) + "\n"
 
 
-def _contents(members: list[Member]) -> str:
-    width = max(len(each.name) for each in members)
-    lines = [f"  {each.name:<{width}}  {len(each.text) / 1024:6.1f} KiB  {each.about}" for each in members]
+def _contents(members: list[BundleFile]) -> str:
+    width = max(len(member.name) for member in members)
+    lines = [f"  {member.name:<{width}}  {len(member.text) / 1024:6.1f} KiB  {member.about}" for member in members]
     removed = f"Credentials that relight recognised read {REMOVED}."
     return "\n".join([*lines, f"No weights or samples. {removed} Logs hold whatever else the script printed."])

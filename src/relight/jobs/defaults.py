@@ -7,9 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from relight.jobs.errors import JobError
-from relight.record.errors import reason
-from relight.record.files import shown
+from relight.util.errors import CommandError, reason
+from relight.util.files import display_path
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,7 +20,7 @@ _LISTS = ("sbatch",)
 
 
 def read_defaults(options: Collection[str]) -> tuple[Path | None, dict[str, Any]]:
-    """The file, and its values by the options' names. They are text, as they would be on the command line."""
+    """Return the file and its values by option name. The values are text, as on the command line."""
     for file in (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents)):
         if table := _table_in(file):
             values = {key.replace("_", "-"): value for key, value in table.items()}
@@ -37,24 +36,24 @@ def _table_in(file: Path) -> dict[str, Any] | None:
     try:
         table = tomllib.loads(text)["tool"]["relight"] if "relight" in text else None
     except tomllib.TOMLDecodeError as error:
-        raise JobError(f"{shown(file)} is not valid TOML: {reason(error)}") from error
+        raise CommandError(f"{display_path(file)} is not valid TOML: {reason(error)}") from error
     except (KeyError, TypeError):
         return None
     if table is not None and not isinstance(table, dict):
-        raise JobError(f"{shown(file)}: tool.relight must be a table")
+        raise CommandError(f"{display_path(file)}: tool.relight must be a table")
     return table
 
 
 def _checked(key: str, value: Any, file: Path, options: Collection[str]) -> str | list[str]:
-    where = f"{shown(file)}: [tool.relight]"
+    where = f"{display_path(file)}: [tool.relight]"
     if key not in options:
         like = difflib.get_close_matches(key, options, 1)
-        raise JobError(
+        raise CommandError(
             f"{where} has no setting {key}. " + (f"Is it {like[0]}?" if like else f"It takes {', '.join(options)}.")
         )
     values = value if key in _LISTS and isinstance(value, list) else [value]
-    if any(isinstance(each, bool | list | dict) for each in values):
-        raise JobError(f"{where} {key} must be {'a list of strings' if key in _LISTS else 'a string or a number'}")
+    if any(isinstance(item, bool | list | dict) for item in values):
+        raise CommandError(f"{where} {key} must be {'a list of strings' if key in _LISTS else 'a string or a number'}")
     if key in _PATHS:
         return str(file.parent / os.path.expanduser(str(value)))
     return list(map(str, values)) if key in _LISTS else str(value)

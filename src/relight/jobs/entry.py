@@ -8,6 +8,9 @@ entry.py checkup GPUS | relight ARGUMENTS...       in the job's own environment
 
 import sys
 
+# Queued scripts hold these words and this file's path, so neither may change.
+_MODULES = {"head": "controller", "prepare": "prepare", "train": "node_agent", "shell": "shell", "checkup": "preflight"}
+
 if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # This file's folder.
@@ -19,4 +22,4 @@ if __name__ == "__main__":
     if role == "relight":
         runpy.run_module("relight", run_name="__main__", alter_sys=True)
     else:
-        sys.exit(importlib.import_module(f"relight.jobs.{role}").main(sys.argv[1:]))
+        sys.exit(importlib.import_module(f"relight.jobs.runner.{_MODULES[role]}").main(sys.argv[1:]))

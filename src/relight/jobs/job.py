@@ -10,18 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from relight.jobs.errors import JobError
-from relight.jobs.request import Request
-from relight.jobs.runtime import Runtime
-from relight.record.checked import checked
-from relight.record.errors import RecordError
-from relight.record.files import open_private, read_versioned_json, replace_file, shown
+from relight.jobs.envs.python_env import Runtime
+from relight.jobs.request import Resources
+from relight.record.config import Program
 from relight.record.folder import RunFolder
-from relight.record.launch import Program
-from relight.record.secrets import known_secrets, scrubbed_fields, without_secrets
+from relight.util.errors import CommandError, RecordError
+from relight.util.files import display_path, open_private, read_versioned_json, replace_file
+from relight.util.secrets import known_secrets, scrubbed_fields, without_secrets
+from relight.util.validate import from_json
 
 FORMAT = 1
-BACK_ENDS = ("local", "slurm")
 _Record = TypeVar("_Record")
 
 
@@ -32,7 +30,7 @@ class Spec:
     on: str
     submitted: float
     program: Program
-    request: Request
+    request: Resources
     runtime: Runtime
     stage: str | None = None
     stage_dir: str | None = None
@@ -50,10 +48,11 @@ class Handle:
 
 @dataclass(kw_only=True)
 class State:
-    """The head writes it."""
+    """How far the job is. Its controller writes it."""
 
     starts: int = 0
     fruitless_starts: int = 0  # in a row
+    log_offset: int | None = None  # where the latest start begins in the log; None in a folder of the first release
     activity: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -68,7 +67,7 @@ class State:
 
 @dataclass(kw_only=True)
 class NodeState:
-    """Each node writes its own while it gets ready."""
+    """How far one node is with getting ready. Each node writes its own."""
 
     name: str = ""
     activity: str | None = None
@@ -78,6 +77,8 @@ class NodeState:
 
 @dataclass(frozen=True)
 class Job:
+    """Names every file of one job, and reads and writes its JSON files."""
+
     path: Path
 
     @property
@@ -103,7 +104,7 @@ class Job:
     def rank_log(self, rank: int) -> Path:
         ranks = self.spec.request.nodes * (self.spec.program.nproc or 1)
         if rank >= ranks:
-            raise JobError(f"job {self.id} has " + (f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"))
+            raise CommandError(f"job {self.id} has " + (f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"))
         return self.run.rank_output(rank) if self.spec.program.nproc else self.run.output
 
     def doctor(self, node: int) -> Path:
@@ -113,27 +114,13 @@ class Job:
     def spec(self) -> Spec:
         fields = read_versioned_json(self.header, FORMAT)
         try:
-            program = checked(fields, "program", dict[str, Any])
-            parts = {
-                "program": _from_fields(
-                    Program,
-                    program,
-                    name=checked(program, "program", str),
-                    arguments=checked(program, "arguments", list[str]),
-                ),
-                "request": _from_fields(Request, fields["request"]),
-                "runtime": _from_fields(Runtime, fields["runtime"]),
-            }
-            spec = _from_fields(Spec, fields, **parts)
+            return from_json(Spec, fields | {"program": vars(Program.from_record(fields["program"]))})
         except (KeyError, TypeError) as error:
-            raise RecordError(f"{shown(self.header)} is damaged: a field is missing or wrong") from error
-        if spec.on not in BACK_ENDS:
-            raise RecordError(f"{shown(self.header)} names a back end that this relight lacks: {spec.on!r}")
-        return spec
+            raise RecordError(f"{display_path(self.header)} is damaged: a field is missing or wrong") from error
 
     @property
     def id(self) -> str:
-        """Empty if the job was never taken. It goes on command lines."""
+        """The id, or "" if no back end took the job. It is checked, since it goes on command lines."""
         return found if re.fullmatch(r"\w[\w-]{0,98}", found := self.read_handle().id, re.ASCII) else ""
 
     @property
@@ -146,7 +133,7 @@ class Job:
         os.close(open_private(self.path / "cancelled", os.O_WRONLY))
 
     def create(self, spec: Spec) -> None:
-        """Raises FileExistsError if another submit has taken the number."""
+        """Make the folder and its header. Raises FileExistsError if another submit has taken the number."""
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
         self.path.mkdir(mode=0o700)
         fields = dataclasses.asdict(spec) | {"program": spec.program.to_record()}
@@ -174,14 +161,14 @@ class Job:
 
 
 def jobs_of(run: RunFolder) -> list[Job]:
-    """The last submitted first."""
+    """Return a run's jobs, the last submitted first."""
     folders = (header.parent for header in run.jobs.glob("*/job.json"))
-    numbered = [each for each in folders if re.fullmatch(r"[0-9]+", each.name)]
-    return [Job(each) for each in sorted(numbered, key=lambda each: int(each.name), reverse=True)]
+    numbered = [folder for folder in folders if re.fullmatch(r"[0-9]+", folder.name)]
+    return [Job(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name), reverse=True)]
 
 
 def next_job(run: RunFolder) -> Job:
-    taken = [int(each.name) for each in run.jobs.glob("*") if re.fullmatch(r"[0-9]+", each.name)]
+    taken = [int(folder.name) for folder in run.jobs.glob("*") if re.fullmatch(r"[0-9]+", folder.name)]
     return Job(run.jobs / str(max(taken, default=0) + 1))
 
 
@@ -190,19 +177,12 @@ def replace_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 def _write_if_possible(path: Path, state: State | NodeState) -> None:
-    with suppress(OSError):  # A full disk is the journal's to report, and stops no job.
+    with suppress(OSError):  # A full disk is the event log's to report, and stops no job.
         replace_json(path, scrubbed_fields(vars(state), known_secrets()))
 
 
 def _read(kind: type[_Record], path: Path) -> _Record:
     try:
-        return _from_fields(kind, read_versioned_json(path, FORMAT))
+        return from_json(kind, read_versioned_json(path, FORMAT))
     except (RecordError, TypeError):
         return kind()
-
-
-def _from_fields(kind: type[_Record], fields: dict[str, Any], **parts: Any) -> _Record:
-    """Fields that a later release added are left out. Raises TypeError for one that is missing or damaged."""
-    hints = {each.name: each.type for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    names = (hints.keys() & set(fields)) - parts.keys()
-    return kind(**{name: checked(fields, name, hints[name]) for name in names}, **parts)

@@ -1,4 +1,4 @@
-"""Reading a log: its end, or all of it while it grows."""
+"""Reads a log: its end, or all of it while it grows."""
 
 import os
 import time
@@ -7,32 +7,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from relight.jobs.errors import JobError
-from relight.record.errors import reason
-from relight.record.files import open_to_read, shown
+from relight.util.errors import explain_os_error
+from relight.util.files import display_path, open_to_read, read_tail
 
 _CHUNK_BYTES = 1 << 16
 _POLL_S = 0.25
 
 
-def tail(log: Path, most_bytes: int) -> str:
-    """Whole lines only: half a credential could not be recognised as one. Empty if the log cannot be read."""
-    data = b""
-    for path in (log, _older(log)):
-        with suppress(OSError), open_to_read(path) as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - (most_bytes + 1 - len(data))))
-            data = file.read(most_bytes + 1 - len(data)) + data
-    if len(data) > most_bytes:
+def tail(log: Path, max_bytes: int) -> str:
+    """Return the end of a log that may have been rotated. Whole lines only: half a credential is not recognised."""
+    data = (read_tail(_older(log), max_bytes + 1) + read_tail(log, max_bytes + 1))[-max_bytes - 1 :]
+    if len(data) > max_bytes:
         data = b"".join(data.splitlines(keepends=True)[1:])
     return data.decode(errors="replace")
 
 
 def read_log(log: Path, may_grow: Callable[[], bool]) -> Iterator[bytes]:
-    """From the start, through each time that the file is set aside for a new one, until it grows no more."""
-    try:
+    """Yield a log from its start, through every rotation, until it grows no more."""
+    with explain_os_error(f"cannot read {display_path(log)}"):
         yield from _chunks(log, may_grow)
-    except OSError as error:
-        raise JobError(f"cannot read {shown(log)}: {reason(error)}") from error
 
 
 def _chunks(log: Path, may_grow: Callable[[], bool]) -> Iterator[bytes]:

@@ -1,15 +1,17 @@
-"""Showing progress: one line that is rewritten on a terminal, and a line now and then in a log."""
+"""Shows the progress of a long command."""
 
 import shutil
 import sys
 import time
 
-from relight.record.console import say
+from relight.util.console import say
 
 _LOG_EVERY_S = 15.0
 
 
 class ProgressLine:
+    """Rewrites one line on a terminal, and prints a line now and then to a log."""
+
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
         self._last = time.monotonic()

@@ -9,7 +9,7 @@ _GIT_WAIT_S = 20
 
 
 def git_state(folder: str) -> dict[str, Any] | None:
-    """None outside a repository, or without git."""
+    """Return the commit and whether files are modified, or None outside a repository or without git."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=_GIT_WAIT_S)
@@ -20,7 +20,7 @@ def git_state(folder: str) -> dict[str, Any] | None:
 
 
 def package_versions() -> str:
-    """As `pip freeze` has them, but without addresses, which can hold a password."""
+    """List the packages as `pip freeze` does, but without addresses, which can hold a password."""
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
         # Only the head: parsing every package's whole description would take a second.

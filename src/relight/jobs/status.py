@@ -1,35 +1,42 @@
-"""Where a job stands: what its run folder says, corrected by what the back end knows."""
+"""Works out a job's status: what its run folder says, corrected by what the back end knows."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relight.jobs.backend import Standing, backend_named
-from relight.jobs.endings import is_unended, job_incident, last_lines
-from relight.jobs.errors import JobError
+from relight.incidents.incident import Incident
+from relight.jobs.backends.base import SchedulerStatus
+from relight.jobs.backends.registry import backend_of
+from relight.jobs.finalize import is_unended, job_incident, last_lines
 from relight.jobs.job import Job, State, jobs_of
-from relight.record.history import read_history
-from relight.record.incident import Incident
-from relight.record.steps import Latest, latest_figures
+from relight.record.events.reader import RunState, read_run_state
+from relight.record.metrics import RankMetrics, latest_figures
 from relight.report.report import Report
+from relight.util.errors import CommandError
 
 _WORKER_FIELDS = ("rank", "step", "steps_per_s", "host_bytes", "host_limit_bytes", "device_bytes", "device_limit_bytes")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class JobStatus:
+    """All that `relight job status` shows of one job."""
+
     job: Job
     report: Report  # with the job's status
-    standing: Standing
+    scheduler: SchedulerStatus
     state: State
     reason: str | None
-    workers: list[Latest]
+    workers: list[RankMetrics]
     is_latest: bool  # of its run's jobs
 
     @property
     def is_active(self) -> bool:
         return self.report.status in ("queued", "running")
+
+    @property
+    def is_over(self) -> bool:
+        return self.scheduler.phase == "over" or self.state.ended
 
     def to_json(self) -> dict[str, Any]:
         spec, state = self.job.spec, self.state
@@ -38,9 +45,9 @@ class JobStatus:
             "job": self.job.id,
             "on": spec.on,
             "reason": self.reason,
-            "nodes": self.standing.nodes,
+            "nodes": self.scheduler.nodes,
             "requeues": max(0, state.starts - 1),
-            "workers": [{name: getattr(each, name) for name in _WORKER_FIELDS} for each in self.workers],
+            "workers": [{name: getattr(worker, name) for name in _WORKER_FIELDS} for worker in self.workers],
             "mirror": mirror if spec.mirror else None,
             "git": spec.git,
             "warnings": state.warnings,
@@ -52,71 +59,84 @@ def status_of(job: Job) -> JobStatus:
 
 
 def statuses_of(jobs: Sequence[Job]) -> list[JobStatus]:
-    """Each back end is asked once. It is asked first, so that a job that ends meanwhile has recorded its end."""
-    standings: dict[Job, Standing] = {}
+    """Ask each back end once, and before the folders are read: a job that ends meanwhile has then recorded its end."""
+    statuses: dict[Job, SchedulerStatus] = {}
     for name in {job.spec.on for job in jobs}:
         own = [job for job in jobs if job.spec.on == name]
         try:
-            standings.update(zip(own, backend_named(name).standings(own), strict=True))
-        except JobError as error:
-            standings.update({job: _without_back_end(job, error) for job in own})
-    return [_status(job, standings[job]) for job in jobs]
+            statuses.update(zip(own, backend_of(own[0]).statuses(own), strict=True))
+        except CommandError as error:
+            statuses.update({job: _without_back_end(job, error) for job in own})
+    return [_status(job, statuses[job]) for job in jobs]
 
 
-def unrecorded_end(job: Job, standing: Standing, steps: int | None) -> Incident | None:
-    """For a job that is over although its run has no end. None if it was cancelled."""
-    if job.is_cancelled or standing.cause is None:
+def unrecorded_end(job: Job, scheduler: SchedulerStatus, steps: int | None) -> Incident | None:
+    """Return the incident of a job that is over although its run has no end, or None if it was cancelled."""
+    if job.is_cancelled or scheduler.cause is None:
         return None
-    if standing.reason:
-        return job_incident(standing.cause, standing.reason, steps)
+    if scheduler.reason:
+        return job_incident(scheduler.cause, scheduler.reason, steps)
     summary = "The job's processes are gone and recorded no end: they were killed, or the machine went down."
-    return dataclasses.replace(job_incident(standing.cause, summary, steps), certain=False, details=last_lines(job))
+    return dataclasses.replace(job_incident(scheduler.cause, summary, steps), certain=False, details=last_lines(job))
 
 
-def _without_back_end(job: Job, error: JobError) -> Standing:
+def _without_back_end(job: Job, error: CommandError) -> SchedulerStatus:
     if job.read_state().ended:
-        return Standing(phase="over")
+        return SchedulerStatus(phase="over")
     reason = f"This is only what its folder says, since {error}"
-    return Standing(phase="running" if job.read_state().starts else "waiting", reason=reason)
+    return SchedulerStatus(phase="running" if job.read_state().starts else "waiting", reason=reason)
 
 
-def _status(job: Job, standing: Standing) -> JobStatus:
+def _status(job: Job, scheduler: SchedulerStatus) -> JobStatus:
     state, report, latest = job.read_state(), Report.of(job.run), next(iter(jobs_of(job.run)), job)
     if latest != job:
         status = state.outcome or ("interrupted" if job.is_cancelled else "failed")
         reason: str | None = f"Job {latest.id} has taken up its run since."
     else:
-        status, reason = _status_and_reason(job, standing, state, report)
-    workers = [_within_request(each, job) for each in latest_figures(job.run)] if latest == job else []
+        active = _status_while_active(job, scheduler, state, report.run_state)
+        if is_unended(report.run_state):
+            report = _with_known_end(report, job, scheduler, is_over=active is None)
+        status, reason = active or (report.status, _why_interrupted(job, scheduler, report))
+    workers = [_within_request(worker, job) for worker in latest_figures(job.run)] if latest == job else []
     report = dataclasses.replace(report, status=status)
-    return JobStatus(
-        job=job, report=report, standing=standing, state=state, reason=reason, workers=workers, is_latest=latest == job
-    )
+    return JobStatus(job, report, scheduler, state, reason, workers, is_latest=latest == job)
 
 
-def _status_and_reason(job: Job, standing: Standing, state: State, report: Report) -> tuple[str, str | None]:
-    history, status, reason = report.history, report.status, standing.reason
-    if is_unended(history):  # The report guesses that such a run was killed. The back end knows.
-        history.incidents = read_history(job.run).incidents
-    if standing.phase == "waiting":
-        return "queued", reason
-    if standing.phase == "running" and history.queued:
-        doing = "; ".join(f"{each.name}: {each.activity}" for each in job.read_nodes() if each.activity)
-        return "queued", reason or state.activity or f"It has started, and is getting ready to train. {doing}".strip()
-    if standing.phase == "running" and not state.ended:
-        return "running", reason or state.activity
-    if state.outcome and history.live:
+def _status_while_active(
+    job: Job, scheduler: SchedulerStatus, state: State, run_state: RunState
+) -> tuple[str, str | None] | None:
+    """Return the status and its reason while the job or its run goes on, and None once both are over."""
+    if scheduler.phase == "waiting":
+        return "queued", scheduler.reason
+    reason = scheduler.reason or state.activity
+    if scheduler.phase == "running" and run_state.queued:
+        doing = "; ".join(f"{node.name}: {node.activity}" for node in job.read_nodes() if node.activity)
+        return "queued", reason or f"It has started, and is getting ready to train. {doing}".strip()
+    if scheduler.phase == "running" and not state.ended:
+        return "running", reason
+    if state.outcome and run_state.live:
         return state.outcome, "Its run is going on without it: `relight report` shows that."
-    if is_unended(history):
-        incident = unrecorded_end(job, standing, None if history.queued else history.steps)
-        history.incidents += [incident] if incident and (history.queued or not history.stops) else []
-        status = "failed" if incident else "interrupted"
-    if status != "interrupted":
-        return status, None
-    return status, "It was cancelled." if job.is_cancelled else None if history.stops else reason
+    return None
 
 
-def _within_request(worker: Latest, job: Job) -> Latest:
-    """Not every site sets the memory that was asked for as a cgroup's limit."""
+def _with_known_end(report: Report, job: Job, scheduler: SchedulerStatus, *, is_over: bool) -> Report:
+    """Replace the report's guess, that a run with no recorded end was killed, with what the back end knows."""
+    run_state, recorded, status = report.run_state, read_run_state(job.run), report.status
+    incidents = recorded.incidents
+    if is_over:
+        end = unrecorded_end(job, scheduler, None if run_state.queued else run_state.steps)
+        incidents = [*incidents, end] if end and (run_state.queued or not recorded.stops) else incidents
+        status = "failed" if end else "interrupted"
+    return dataclasses.replace(report, status=status, run_state=dataclasses.replace(run_state, incidents=incidents))
+
+
+def _why_interrupted(job: Job, scheduler: SchedulerStatus, report: Report) -> str | None:
+    if report.status != "interrupted":
+        return None
+    return "It was cancelled." if job.is_cancelled else None if report.run_state.stops else scheduler.reason
+
+
+def _within_request(worker: RankMetrics, job: Job) -> RankMetrics:
+    """Lower the worker's memory limit to what was asked for, which not every site sets in the cgroup."""
     limits = [worker.host_limit_bytes, max(0, job.spec.request.memory_mib or 0) << 20]
     return dataclasses.replace(worker, host_limit_bytes=min(filter(None, limits), default=None))

@@ -1,1 +1,1 @@
-"""Memory: the record of each step, leaks, the account of an OOM, batches in pieces, and the summary."""
+"""The record of each step's memory, the leak finder, the report of an OOM, and `relight.summary`."""

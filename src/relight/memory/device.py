@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from relight.guard import cuda, torch_private
+from relight.torch_utils import compat, cuda
 
 _BLOCK_BYTES = 512
 
 
 class Counters(NamedTuple):
-    """Bytes, summed over the devices in use. NaN if there is none."""
+    """The allocator's counters in bytes, summed over the devices in use. NaN if there is none."""
 
     allocated: float = math.nan
     reserved: float = math.nan
@@ -21,21 +21,22 @@ class Counters(NamedTuple):
 
 
 class Capacity(NamedTuple):
+    """The bytes that the devices in use can hold. NaN if unknown."""
+
     total: float = math.nan
     free: float = math.nan
     limit: float = math.nan  # the most that this process's allocator can reach
 
 
-def devices_in_use(parameters: Iterable[Tensor]) -> list[torch.device]:
-    """Those with the parameters; for weights that are offloaded, the current one if it holds anything."""
+def devices_in_use(parameters: Iterable[Tensor], *, even_if_empty: bool = False) -> list[torch.device]:
+    """Return the devices with the parameters, or else the current one if it holds anything. No device is started."""
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or not torch_private.allocator_is_ready():
+    if accelerator is None or not compat.allocator_is_ready():
         return []
-    found = {each.device for each in parameters if each.device.type == accelerator.type}
-    if found:
-        return sorted(found, key=lambda device: device.index)
+    if found := [parameter.device for parameter in parameters if parameter.device.type == accelerator.type]:
+        return list(dict.fromkeys(found))
     current = torch.device(accelerator.type, torch.accelerator.current_device_index())
-    return [current] if read_counters([current]).allocated else []
+    return [current] if even_if_empty or read_counters([current]).allocated else []
 
 
 def read_counters(devices: list[torch.device]) -> Counters:
@@ -43,7 +44,7 @@ def read_counters(devices: list[torch.device]) -> Counters:
         return Counters()
     allocated = reserved = peak = 0
     for device in devices:
-        stats = torch_private.allocator_stats(device.index)
+        stats = compat.allocator_stats(device.index)
         allocated += stats["allocated_bytes"]["all"]["current"]
         reserved += stats["reserved_bytes"]["all"]["current"]
         peak += stats["allocated_bytes"]["all"]["peak"]
@@ -51,12 +52,11 @@ def read_counters(devices: list[torch.device]) -> Counters:
 
 
 def read_capacity(devices: list[torch.device]) -> Capacity:
-    each = [_capacity(device) for device in devices]
-    return Capacity(*map(sum, zip(*each, strict=True)))
+    return Capacity(*map(sum, zip(*map(_capacity, devices), strict=True)))
 
 
 def in_blocks(size: float) -> int:
-    """As a device's allocator rounds a size."""
+    """Round a size up as a device's allocator does."""
     return int(-(-size // _BLOCK_BYTES) * _BLOCK_BYTES)
 
 

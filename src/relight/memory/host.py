@@ -2,36 +2,26 @@
 
 import contextlib
 import ctypes
-import math
 import mmap
 import os
 import resource
-from dataclasses import dataclass
 
 import psutil
 
-from relight.diagnose import cgroup
+from relight.util import cgroup
 
 _RESERVE_BYTES = 32 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Surroundings:
-    """What takes too long to read at every step. Bytes; NaN where unknown."""
-
-    shared: float = 0  # this process's shared and page-locked memory
-    workers: float = math.nan
-    limit: float = math.nan
-    cgroup_used: float = math.nan
-    cgroup_cache: float = math.nan
+_FORDBLKS = 8  # the place of the free bytes among the ten counters of `struct mallinfo2`
 
 
 class OwnMemory:
+    """Reads this process's memory through a file that stays open, since each step reads it."""
+
     def __init__(self) -> None:
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
     def read(self) -> int:
-        """Resident memory that no file backs: a mapped dataset is page cache, which the kernel can take back."""
+        """Return the resident bytes that no file backs. A mapped dataset is page cache, which can be taken back."""
         _, resident, backed, _ = os.pread(self._statm, 128, 0).split(None, 3)
         return (int(resident) - int(backed)) * mmap.PAGESIZE
 
@@ -40,25 +30,28 @@ class OwnMemory:
 
 
 def reserve() -> mmap.mmap | None:
-    """Address space to give back when a limit has been reached, so that there is room to report. It takes no memory."""
+    """Take address space, but no memory, to give back at a limit so that there is room to report."""
     with contextlib.suppress(OSError):
         return mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
     return None
 
 
-def read_surroundings() -> Surroundings:
-    allotted = cgroup.memory()
-    return Surroundings(
-        shared=_status().get("RssShmem", 0),
-        workers=sum(map(_private_bytes, psutil.Process().children(recursive=True))),
-        limit=min(allotted.limit_bytes or math.inf, psutil.virtual_memory().total),
-        cgroup_used=math.nan if allotted.used_bytes is None else allotted.used_bytes,
-        cgroup_cache=math.nan if allotted.cache_bytes is None else allotted.cache_bytes,
-    )
+def shared_bytes() -> int:
+    """Return this process's shared and page-locked memory, which `OwnMemory` leaves out."""
+    return _status().get("RssShmem", 0)
+
+
+def worker_bytes() -> int:
+    """Return the children's private memory. A fork shares its parent's pages, so its resident size says little."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            total += child.memory_full_info().uss
+    return total
 
 
 def host_room() -> int:
-    """How much more this process can take, under the machine's, the cgroup's and its own limits."""
+    """Return how much more this process can take, under the machine's, the cgroup's and its own limits."""
     rooms, status = [cgroup.free_host_memory()], _status()
     for kind, counter in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -67,26 +60,16 @@ def host_room() -> int:
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
+    _fields_ = (("counters", ctypes.c_size_t * 10),)
 
 
 def idle_heap_bytes() -> int:
-    """What malloc has taken from the kernel and is not using. 0 where the C library does not tell."""
+    """Return what malloc has taken from the kernel and is not using, or 0 where the C library does not tell."""
     query = getattr(ctypes.CDLL(None), "mallinfo2", None)
     if query is None:
         return 0
     query.restype = _MallocInfo
-    return int(query().fordblks)
-
-
-def _private_bytes(process: psutil.Process) -> int:
-    """A forked worker shares its parent's pages until it writes to them, so its resident size says little."""
-    with contextlib.suppress(psutil.Error, OSError):
-        return int(process.memory_full_info().uss)
-    return 0
+    return int(query().counters[_FORDBLKS])
 
 
 def _status() -> dict[str, int]:

@@ -3,78 +3,76 @@
 import math
 import time
 
+import psutil
 import torch
 
-from relight.guard.loop import Loop
-from relight.guard.ranks import own_rank
-from relight.memory.device import Capacity, devices_in_use, read_capacity, read_counters
-from relight.memory.host import OwnMemory, Surroundings, read_surroundings
-from relight.record.console import say
-from relight.record.errors import RecordError, reason
-from relight.record.journal import Journal
-from relight.record.steps import Row, StepWriter
+from relight.loop.models import ModelRegistry
+from relight.memory import host
+from relight.memory.device import devices_in_use, read_capacity, read_counters
+from relight.record.events.writer import EventWriter
+from relight.record.metrics import StepRow, StepWriter
+from relight.torch_utils.distributed import own_rank
+from relight.util import cgroup
+from relight.util.console import say
+from relight.util.errors import RecordError, reason
 
-_SHORTEST_PAUSE_S = 1.0
+_MIN_PAUSE_S = 1.0
 _SHARE_OF_TIME = 0.001
 _FIRST_STEPS = 3  # The optimizer's state and the snapshots' slots arrive in these.
 
 
 class Recorder:
-    def __init__(self, loop: Loop, journal: Journal) -> None:
-        self.devices: list[torch.device] = []
-        self._loop, self._journal = loop, journal
-        self._own: OwnMemory | None = None
+    """Measures each step's time and memory, and appends them to the rank's file of steps."""
+
+    def __init__(self, models: ModelRegistry, events: EventWriter) -> None:
+        self._models, self._events = models, events
+        self._devices: list[torch.device] = []
+        self._own: host.OwnMemory | None = None
         self._writer: StepWriter | None = None
         self._writing = True
-        self._surroundings, self._capacity = Surroundings(), Capacity()
-        self._rows = 0
-        self._next_look = 0.0
+        self._slow_columns: dict[str, float] = {}
+        self._rows = self._shared_bytes = 0
+        self._next_slow_read = 0.0
         self._last_step_at = math.nan
 
-    def add_step(self) -> Row:
+    def add_step(self, step: int, loss: float) -> StepRow:
         now = time.monotonic()
         self._rows += 1
-        if now >= self._next_look or self._rows <= _FIRST_STEPS:
-            self._look_around(now)
-        self._own = self._own or OwnMemory()
-        around = self._surroundings
-        row = Row(
-            self._loop.steps.count,
-            1,
-            time.time(),
-            now - self._last_step_at,
-            self._loop.gate.window.loss,
-            *read_counters(self.devices),
-            self._capacity.limit,
-            self._own.read() + around.shared,
-            around.workers,
-            around.limit,
-            around.cgroup_used,
-            around.cgroup_cache,
-        )
-        self._last_step_at = now
+        if now >= self._next_slow_read or self._rows <= _FIRST_STEPS:
+            self._read_slow_columns(now)
+        self._own = self._own or host.OwnMemory()
+        step_s, self._last_step_at = now - self._last_step_at, now
+        counters, host_bytes = read_counters(self._devices), self._own.read() + self._shared_bytes
+        row = StepRow(step, 1, time.time(), step_s, loss, *counters, host_process=host_bytes, **self._slow_columns)
         if self._writing:
             self._write(row)
         return row
 
     def close(self) -> None:
-        for each in (self._own, self._writer):
-            if each:
-                each.close()
+        for file in (self._own, self._writer):
+            if file:
+                file.close()
         self._own = self._writer = None
 
-    def _look_around(self, now: float) -> None:
+    def _read_slow_columns(self, now: float) -> None:
         started = time.thread_time()  # Not the clock: a stall of the machine says nothing of the cost.
-        self.devices = devices_in_use(self._loop.models.parameters)
-        self._surroundings, self._capacity = read_surroundings(), read_capacity(self.devices)
-        self._next_look = now + max(_SHORTEST_PAUSE_S, (time.thread_time() - started) / _SHARE_OF_TIME)
+        self._devices = devices_in_use(self._models.parameters)
+        self._shared_bytes, allotted = host.shared_bytes(), cgroup.memory()
+        self._slow_columns = {
+            "device_limit": read_capacity(self._devices).limit,
+            "host_workers": host.worker_bytes(),
+            "host_limit": min(allotted.limit_bytes or math.inf, psutil.virtual_memory().total),
+            "cgroup_used": math.nan if allotted.used_bytes is None else allotted.used_bytes,
+            "cgroup_cache": math.nan if allotted.cache_bytes is None else allotted.cache_bytes,
+        }
+        self._next_slow_read = now + max(_MIN_PAUSE_S, (time.thread_time() - started) / _SHARE_OF_TIME)
 
-    def _write(self, row: Row) -> None:
+    def _write(self, row: StepRow) -> None:
         try:
-            if self._writer is None or self._writer.folder is not self._journal.folder:
+            if self._writer is None or self._writer.folder is not self._events.folder:
                 if self._writer:
                     self._writer.close()
-                self._writer = StepWriter(self._journal.folder, own_rank())
+                self._writer = StepWriter(self._events.folder, own_rank())
             self._writer.add(row)
         except (OSError, RecordError) as error:
             self._writing = False

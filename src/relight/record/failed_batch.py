@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from relight.record.errors import RecordError
-from relight.record.files import read_versioned_json, write_json
+from relight.record.checkpoint.safetensors import StoredTensor, write_tensor_file
 from relight.record.folder import RunFolder
-from relight.record.tensor_file import StoredTensor, write_tensor_file
+from relight.util.errors import RecordError
+from relight.util.files import read_versioned_json, write_json
+from relight.util.validate import from_json
 
 FORMAT = 1
 RANDOM_STATE = "random"  # the name of the CPU generator's state among the tensors
@@ -16,6 +17,8 @@ RANDOM_STATE = "random"  # the name of the CPU generator's state among the tenso
 
 @dataclass(frozen=True, kw_only=True)
 class FailedBatch:
+    """Says how a replay can fetch the batch again."""
+
     step: int
     loop: str | None = None  # the line of the script that fetched it
     keys: Any = None  # what the sampler gave
@@ -23,9 +26,9 @@ class FailedBatch:
 
 
 def write_failed_batch(folder: RunFolder, batch: FailedBatch, tensors: Mapping[str, StoredTensor]) -> None:
-    """Never raises: without it, a replay only takes longer."""
+    """Write the batch whole or not at all. An OSError is ignored: without the batch, a replay only takes longer."""
+    forget_failed_batch(folder)
     with contextlib.suppress(OSError):
-        forget_failed_batch(folder)
         try:
             if tensors:
                 write_tensor_file(folder.failed_tensors, tensors)
@@ -43,7 +46,6 @@ def forget_failed_batch(folder: RunFolder) -> None:
 
 def read_failed_batch(folder: RunFolder) -> FailedBatch | None:
     try:
-        fields = read_versioned_json(folder.failed_batch, FORMAT)
-        return FailedBatch(**{name: fields[name] for name in ("step", "loop", "keys", "tensors")})
-    except (RecordError, KeyError):
+        return from_json(FailedBatch, read_versioned_json(folder.failed_batch, FORMAT))
+    except (RecordError, TypeError):
         return None

@@ -7,60 +7,46 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from relight.record.errors import RecordError, reason
-from relight.record.files import read_versioned_json, replace_file, shown, write_json
+from relight.util.errors import RecordError, reason
+from relight.util.files import display_path, read_versioned_json, replace_file, write_json
 
 FORMAT = 1
 RUNS = Path("relight-runs")
 
 
+class _PathInFolder:
+    """A property that returns a fixed path inside the run folder."""
+
+    def __init__(self, relative: str) -> None:
+        self._relative = relative
+
+    def __get__(self, folder: "RunFolder", _owner: type) -> Path:
+        return folder.path / self._relative
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """Names every file of one run, and creates or opens the folder."""
+
     path: Path
 
-    @property
-    def header(self) -> Path:
-        return self.path / "run.json"
+    header = _PathInFolder("run.json")
+    reopened = _PathInFolder("reopened.json")
+    events = _PathInFolder("events.jsonl")
+    progress = _PathInFolder("progress.json")
+    output = _PathInFolder("output.log")
+    checkpoints = _PathInFolder("checkpoints")
+    jobs = _PathInFolder("jobs")
+    failed_batch = _PathInFolder("failed-batch.json")
+    failed_tensors = _PathInFolder("failed-batch.safetensors")
+    forwarding = _PathInFolder("moved-to")
+    stack_request = _PathInFolder("ranks/ask")
 
-    @property
-    def reopened(self) -> Path:
-        return self.path / "reopened.json"
+    def step_record(self, rank: int) -> Path:
+        return self.path / f"steps-{rank}.bin"
 
-    @property
-    def events(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def progress(self) -> Path:
-        return self.path / "progress.json"
-
-    @property
-    def output(self) -> Path:
-        return self.path / "output.log"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def jobs(self) -> Path:
-        return self.path / "jobs"
-
-    @property
-    def failed_batch(self) -> Path:
-        return self.path / "failed-batch.json"
-
-    @property
-    def failed_tensors(self) -> Path:
-        return self.path / "failed-batch.safetensors"
-
-    @property
-    def forwarding(self) -> Path:
-        return self.path / "moved-to"
-
-    @property
-    def stack_request(self) -> Path:
-        return self.path / "ranks" / "ask"
+    def microbatch_hint(self, rank: int) -> Path:
+        return self.path / f"pieces-{rank}.json"
 
     def of_rank(self, rank: int) -> Path:
         return self.path / "ranks" / str(rank)
@@ -71,7 +57,7 @@ class RunFolder:
     def rank_progress(self, rank: int) -> Path:
         return self.of_rank(rank) / "progress.json" if rank else self.progress
 
-    def pulse(self, rank: int) -> Path:
+    def heartbeat(self, rank: int) -> Path:
         return self.of_rank(rank) / "pulse.json"
 
     def stack(self, rank: int) -> Path:
@@ -81,10 +67,11 @@ class RunFolder:
         return self.path / "ranks" / f"abort-{attempt}"
 
     def followed(self) -> "RunFolder":
-        """The folder that the script chose for itself with `dir=`, if it did; else this one."""
+        """Return the folder that the script chose for itself with `dir=`, or else this one."""
         return RunFolder(self.forwarding.resolve()) if self.forwarding.is_dir() else self
 
     def note_reopened(self) -> None:
+        """Record the time of a new start, so that the run counts as the newest again."""
         with contextlib.suppress(OSError):
             replace_file(self.reopened, json.dumps({"format": FORMAT, "time": time.time()}))
 
@@ -94,6 +81,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
+        """Return an existing run folder. Raises RecordError if its header is missing, damaged or too new."""
         folder = cls(path.absolute())
         read_versioned_json(folder.header, FORMAT)
         return folder
@@ -104,7 +92,7 @@ class RunFolder:
         folder = cls(path.absolute())
         for own in (folder.header, folder.events, folder.progress, folder.output, folder.checkpoints):
             if own.exists():
-                raise RecordError(f"{shown(path)} is not a run folder, and its {own.name} would be overwritten")
+                raise RecordError(f"{display_path(path)} is not a run folder, and its {own.name} would be overwritten")
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_json(folder.header, {"format": FORMAT, "created": time.time()})
         return folder
@@ -114,33 +102,34 @@ class RunFolder:
         """Make the next of `parent/train-1`, `parent/train-2`, ... Runs that start together get different ones."""
         name = re.sub(r"[^\w.-]+", "_", Path(program).name.removesuffix(".py")).strip("._-")[:80] or "run"
         make_folder_of_runs(parent)
-        matches = (re.fullmatch(rf"{re.escape(name)}-([0-9]+)", each.name) for each in parent.iterdir())
+        matches = (re.fullmatch(rf"{re.escape(name)}-([0-9]+)", child.name) for child in parent.iterdir())
         number = max((int(match[1]) for match in matches if match), default=0)
         while True:
             number += 1
             try:
-                (parent / f"{name}-{number}").mkdir(mode=0o700)
+                (path := parent / f"{name}-{number}").mkdir(mode=0o700)
             except FileExistsError:
                 continue
-            return cls.create(parent / f"{name}-{number}")
+            return cls.create(path)
 
 
 def make_folder_of_runs(path: Path) -> None:
+    """Make the folder that holds numbered runs, and hide it from git."""
     with contextlib.suppress(FileExistsError):
         path.mkdir(parents=True)
         (path / ".gitignore").write_text("*\n")
 
 
 def runs_at(path: Path | None) -> list[RunFolder]:
-    """The run that `path` names, or the runs in it, the last started first. Raises RecordError if there is none."""
+    """Return the run that `path` names, or the runs in it, newest first. Raises RecordError if there is none."""
     where = path or RUNS
     try:
         if RunFolder(where).header.exists():
             return [RunFolder(where.absolute()).followed()]
         if not where.is_dir() and path:
             raise RecordError(f"{where} is not a folder" if where.exists() else f"{where} does not exist")
-        runs = [RunFolder(header.parent.absolute()) for header in where.glob("*/run.json")]
-        runs = runs or [RunFolder(header.parent.absolute()) for header in where.glob(f"{RUNS}/*/run.json")]
+        headers = list(where.glob("*/run.json")) or where.glob(f"{RUNS}/*/run.json")
+        runs = [RunFolder(header.parent.absolute()) for header in headers]
     except OSError as error:
         raise RecordError(f"cannot read {where}: {reason(error)}") from error
     if not runs:

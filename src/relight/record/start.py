@@ -4,51 +4,56 @@ import os
 import tempfile
 from pathlib import Path
 
-from relight.record.checkpoint import remove_unfinished
-from relight.record.console import say
-from relight.record.errors import RecordError, reason
+from relight.record.checkpoint.manifest import remove_unfinished
+from relight.record.config import Program
+from relight.record.events.reader import RunState, read_run_state
+from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
-from relight.record.files import shown
 from relight.record.folder import RUNS, RunFolder
-from relight.record.history import History, read_history
-from relight.record.journal import Journal
-from relight.record.launch import Program
-
-KEEPER_WAIT_S = 600.0
-
-
-def start_run(program: Program, path: Path | None) -> Journal:
-    """Raises RecordError, having changed nothing, if the named folder cannot be used."""
-    journal = Journal(_default_folder(program.name) if path is None else _named_folder(path))
-    journal.started(program)
-    return journal
+from relight.util.console import say
+from relight.util.errors import RecordError, reason
+from relight.util.files import display_path
+from relight.util.timeouts import WRITER_WAIT_OF_NEW_RUN_S
 
 
-def move_run(journal: Journal, program: Program, path: Path) -> None:
-    """The script has named a folder of its own. The one that `relight run` made points there from now on."""
+def start_run(program: Program, path: Path | None) -> EventWriter:
+    """Record a start in the folder `path`, or in a new numbered one.
+
+    Raises RecordError, having changed nothing, if the named folder cannot be used.
+    """
+    events = EventWriter(_default_folder(program.name) if path is None else _named_folder(path))
+    events.started(program)
+    return events
+
+
+def move_run(events: EventWriter, program: Program, path: Path) -> None:
+    """Move a run to the folder that its script has named, and point the folder that `relight run` made there."""
     folder = _named_folder(path)
-    left, history = journal.folder, read_history(journal.folder)
-    journal.move_to(folder)
-    journal.started(program)
-    if group := history.group:
-        journal.group_started(group.launch, group.attempt, group.size, supervised=group.supervised)
-    for process in history.processes:
-        journal.joined(process)
+    left, run_state = events.folder, read_run_state(events.folder)
+    events.move_to(folder)
+    events.started(program)
+    if group := run_state.group:
+        events.group_started(group.launch, group.attempt, group.size, supervised=group.supervised)
+    for process in run_state.processes:
+        events.joined(process)
     left.forwarding.symlink_to(folder.path)
 
 
-def wait_for_keepers(folder: RunFolder, history: History) -> None:
-    for keeper in history.keepers:
-        if not keeper.wait(KEEPER_WAIT_S):
-            raise RecordError(f"{shown(folder.path)} is still being written by process {keeper.pid}. Try again later.")
+def wait_for_writers(folder: RunFolder, run_state: RunState) -> None:
+    """Wait for the checkpoint writers of an earlier attempt. Raises RecordError if one does not end."""
+    for writer in run_state.writers:
+        if not writer.wait(WRITER_WAIT_OF_NEW_RUN_S):
+            where = display_path(folder.path)
+            raise RecordError(f"{where} is still being written by process {writer.pid}. Try again later.")
 
 
-def refuse_if_taken(path: Path, history: History) -> None:
-    if history.live:
-        owner = history.processes[-1]
-        raise RecordError(f"{shown(path)} is in use by process {owner.pid} on {owner.host}. Name another folder.")
-    if history.outcome == "finished":
-        raise RecordError(f"{shown(path)} holds a finished run. Name another folder.")
+def refuse_if_taken(path: Path, run_state: RunState) -> None:
+    """Raise RecordError if the folder holds a run that is live or finished."""
+    if run_state.live:
+        owner = f"process {run_state.processes[-1].pid} on {run_state.processes[-1].host}"
+        raise RecordError(f"{display_path(path)} is in use by {owner}. Name another folder.")
+    if run_state.outcome == "finished":
+        raise RecordError(f"{display_path(path)} holds a finished run. Name another folder.")
 
 
 def _named_folder(path: Path) -> RunFolder:
@@ -57,13 +62,13 @@ def _named_folder(path: Path) -> RunFolder:
             return RunFolder.create(path)
     except OSError as error:
         cause = "it is a file" if os.path.isfile(path) else reason(error)
-        raise RecordError(f"cannot write the run folder {shown(path)}: {cause}. Name another one.") from error
+        raise RecordError(f"cannot write the run folder {display_path(path)}: {cause}. Name another one.") from error
     folder = RunFolder.open(path)
-    history = read_history(folder)
-    refuse_if_taken(path, history)
+    run_state = read_run_state(folder)
+    refuse_if_taken(path, run_state)
     if not os.access(path, os.W_OK):
-        raise RecordError(f"cannot write the run folder {shown(path)}: Permission denied. Name another one.")
-    wait_for_keepers(folder, history)
+        raise RecordError(f"cannot write the run folder {display_path(path)}: Permission denied. Name another one.")
+    wait_for_writers(folder, run_state)
     remove_unfinished(folder)
     forget_failed_batch(folder)
     folder.note_reopened()
@@ -76,8 +81,7 @@ def _default_folder(program: str) -> RunFolder:
     except OSError as error:
         problem = f"cannot write to {RUNS}: {reason(error)}"
     try:
-        spare = Path(tempfile.mkdtemp(prefix=f"{RUNS}-"))
-        folder = RunFolder.create_numbered(spare, program)
+        folder = RunFolder.create_numbered(Path(tempfile.mkdtemp(prefix=f"{RUNS}-")), program)
     except OSError as error:
         raise RecordError(f"{problem}, nor to a temporary folder. Name a run folder that can be written.") from error
     say(f"relight: {problem}. This run is kept in {folder.path} instead.")

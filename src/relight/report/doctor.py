@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from relight.diagnose.causes import CAUSES
-from relight.diagnose.environment.diagnosis import Diagnosis
-from relight.diagnose.environment.facts import Environment, Gpu, Torch
-from relight.diagnose.environment.findings import Finding
+from relight.diagnose.doctor.diagnosis import Diagnosis
+from relight.diagnose.doctor.facts import Environment, Gpu, Torch
+from relight.diagnose.doctor.findings import Finding
 from relight.diagnose.wheels.tables import dotted
-from relight.report.wording import counted
+from relight.incidents.causes.catalogue import CAUSES
+from relight.util.format import counted, format_bytes
 
 _ORIGINS = {
     "binary": "read from its libraries",
@@ -33,7 +33,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
 
 
 def warning_text(diagnosis: Diagnosis) -> str:
-    """The short form, for the start of a run."""
+    """Return the short form, for the start of a run."""
     root = diagnosis.findings[0]
     lines = [*root.lines, "The run starts anyway, but torch cannot use the GPU."]
     steps = [*diagnosis.advice[:1], "For the whole check: relight doctor"]
@@ -115,9 +115,7 @@ def _kernels(torch: Torch) -> str:
 
 
 def _size(size_bytes: int | None) -> str:
-    if size_bytes is None:
-        return ""
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes >> 20} MiB"
+    return "" if size_bytes is None else format_bytes(size_bytes)
 
 
 def _labelled(label: str, value: str | None) -> str:

@@ -1,8 +1,8 @@
 """The terminal view of what a log shows."""
 
-from relight.diagnose.causes import CAUSES
 from relight.diagnose.logs.explain import Explanation
 from relight.diagnose.logs.tracebacks import Frame
+from relight.incidents.causes.catalogue import CAUSES
 from relight.report.text import advice_text
 
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from relight.record.errors import RecordError
+from relight.incidents.incident import Incident
+from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder
-from relight.record.history import read_history
-from relight.record.incident import Incident
-from relight.record.steps import Row, merged, read_steps, recorded_ranks
+from relight.record.metrics import StepRow, merged, read_steps, recorded_ranks
+from relight.util.errors import RecordError
 
 _WIDTH, _HEIGHT = 720, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 20, 34, 26
-_MOST_POINTS = 700
-_MOST_MARKS = 200
+_MAX_POINTS = 700
+_MAX_MARKS = 200
 _WIDEST_LINEAR_RANGE = 30
 _LIMIT_IN_SIGHT = 2.5  # A limit further above the use than this would flatten the curves.
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -26,7 +26,7 @@ _MARKS = {"stopped": _RED, "restarted": _PINK, "skipped": _ORANGE, "split": _GRE
 class _Curve:
     name: str
     colour: str
-    value: Callable[[Row], float]
+    value: Callable[[StepRow], float]
     dashed: bool = False
 
 
@@ -40,25 +40,25 @@ class _Chart:
 
 
 def memory_svg(folder: RunFolder) -> str | None:
-    """Memory over the steps of the lowest rank: the device's, if there is one, and the host's. None before a step."""
+    """Plot the lowest rank's device and host memory over its steps. Returns None before the first step."""
     return _svg(folder, _memory_charts)
 
 
 def steps_svgs(folder: RunFolder) -> list[str]:
-    """Loss, step time and memory, as far as they were recorded."""
+    """Plot loss, step time and memory, as far as they were recorded."""
     return [svg for charts in (_loss_charts, _time_charts, _memory_charts) if (svg := _svg(folder, charts))]
 
 
-def _loss_charts(rows: list[Row]) -> list[_Chart]:
+def _loss_charts(rows: list[StepRow]) -> list[_Chart]:
     return [_fitting_scale("Loss", lambda row: row.loss, rows, from_zero=False)]
 
 
-def _time_charts(rows: list[Row]) -> list[_Chart]:
+def _time_charts(rows: list[StepRow]) -> list[_Chart]:
     return [_fitting_scale("Step time, ms", lambda row: 1000 * row.step_s, rows, from_zero=True)]
 
 
-def _fitting_scale(title: str, value: Callable[[Row], float], rows: list[Row], *, from_zero: bool) -> _Chart:
-    """On a linear scale, one spike would flatten the rest."""
+def _fitting_scale(title: str, value: Callable[[StepRow], float], rows: list[StepRow], *, from_zero: bool) -> _Chart:
+    """Return a chart on a linear scale, or on a log scale where one spike would flatten the rest."""
     curves = [_Curve(title, _BLUE, value)]
     values = _values(curves, rows)
     if not values or not 0 < _WIDEST_LINEAR_RANGE * min(values) < max(values):
@@ -67,7 +67,7 @@ def _fitting_scale(title: str, value: Callable[[Row], float], rows: list[Row], *
     return _Chart(f"{title}, log scale", [logarithm], from_zero=False, logarithmic=True)
 
 
-def _memory_charts(rows: list[Row]) -> list[_Chart]:
+def _memory_charts(rows: list[StepRow]) -> list[_Chart]:
     device = [
         _Curve("peak", _ORANGE, lambda row: row.device_peak),
         _Curve("reserved", _SKY, lambda row: row.device_reserved),
@@ -82,7 +82,7 @@ def _memory_charts(rows: list[Row]) -> list[_Chart]:
     ]
 
 
-def _memory_chart(title: str, curves: list[_Curve], limit: Callable[[Row], float], rows: list[Row]) -> _Chart:
+def _memory_chart(title: str, curves: list[_Curve], limit: Callable[[StepRow], float], rows: list[StepRow]) -> _Chart:
     highest = max(_values(curves, rows), default=0)
     unit, name = (2**30, "GiB") if highest >= 2**30 else (2**20, "MiB")
     if limit(rows[-1]) <= _LIMIT_IN_SIGHT * highest:
@@ -90,10 +90,10 @@ def _memory_chart(title: str, curves: list[_Curve], limit: Callable[[Row], float
     return _Chart(f"{title}, {name}", curves, unit)
 
 
-def _svg(folder: RunFolder, charts_of: Callable[[list[Row]], list[_Chart]]) -> str | None:
+def _svg(folder: RunFolder, charts_of: Callable[[list[StepRow]], list[_Chart]]) -> str | None:
     try:
-        rows = merged(read_steps(folder, min(recorded_ranks(folder), default=0)), _MOST_POINTS)
-        incidents = read_history(folder).incidents
+        rows = merged(read_steps(folder, min(recorded_ranks(folder), default=0)), _MAX_POINTS)
+        incidents = read_run_state(folder).incidents
     except RecordError:
         return None
     charts = [chart for chart in charts_of(rows) if _values(chart.curves, rows)] if rows else []
@@ -111,15 +111,16 @@ def _svg(folder: RunFolder, charts_of: Callable[[list[Row]], list[_Chart]]) -> s
     )
 
 
-def _values(curves: Sequence[_Curve], rows: list[Row]) -> list[float]:
+def _values(curves: Sequence[_Curve], rows: list[StepRow]) -> list[float]:
     return [value for curve in curves for value in map(curve.value, rows) if abs(value) < 1e100]
 
 
-def _panel(chart: _Chart, rows: list[Row], incidents: list[Incident]) -> str:
+def _panel(chart: _Chart, rows: list[StepRow], incidents: list[Incident]) -> str:
     values = [value / chart.unit for value in _values(chart.curves, rows)]
     levels = _ticks(0 if chart.from_zero else min(values), max(values), least_gap=chart.logarithmic)
-    marks = [each for each in incidents if isinstance(each.step, int) and each.action in _MARKS][-_MOST_MARKS:]
-    last_step = max([rows[-1].step, *(each.step or 0 for each in marks)])
+    marked = [incident for incident in incidents if isinstance(incident.step, int) and incident.action in _MARKS]
+    marks = marked[-_MAX_MARKS:]
+    last_step = max([rows[-1].step, *(mark.step or 0 for mark in marks)])
 
     def x(step: float) -> float:
         return round(_LEFT + step / last_step * (_WIDTH - _LEFT - _RIGHT), 1)
@@ -136,21 +137,20 @@ def _panel(chart: _Chart, rows: list[Row], incidents: list[Incident]) -> str:
         if step <= last_step:
             label = f"{int(step):,}" if step else "step 0"
             parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 9}" text-anchor="middle">{label}</text>')
-    for each in marks:
+    for mark in marks:
         parts.append(
-            f'<path d="M{x(each.step or 0)} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="{_MARKS[each.action]}" '
-            f'stroke-width="1.5" stroke-dasharray="2 3" data-action="{each.action}">'
-            f"<title>{escape(f'{each.cause} at step {each.step}: {each.action}')}</title></path>"
+            f'<path d="M{x(mark.step or 0)} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="{_MARKS[mark.action]}" '
+            f'stroke-width="1.5" stroke-dasharray="2 3" data-action="{mark.action}">'
+            f"<title>{escape(f'{mark.cause} at step {mark.step}: {mark.action}')}</title></path>"
         )
     for curve in chart.curves:
         points = [f"{x(row.step)} {y(curve.value(row) / chart.unit)}" for row in rows if _values([curve], [row])]
-        dashes = ' stroke-dasharray="6 4"' * curve.dashed
-        parts += [
-            f'<path d="M{"L".join(points)}h0" fill="none" stroke="{curve.colour}" stroke-width="1.8" '
-            f'stroke-linejoin="round" stroke-linecap="round"{dashes}/>'
-        ] * bool(points)
+        dashes = ' stroke-dasharray="6 4"' if curve.dashed else ""
+        style = f'fill="none" stroke="{curve.colour}" stroke-width="1.8" stroke-linejoin="round" stroke-linecap="round"'
+        if points:
+            parts.append(f'<path d="M{"L".join(points)}h0" {style}{dashes}/>')
     keys = [(f"— {curve.name}", curve.colour) for curve in chart.curves if len(chart.curves) > 1]
-    keys += [(f"¦ {action}", _MARKS[action]) for action in dict.fromkeys(each.action for each in marks)]
+    keys += [(f"¦ {action}", _MARKS[action]) for action in dict.fromkeys(mark.action for mark in marks)]
     return "".join(parts) + _legend(keys)
 
 
@@ -160,10 +160,10 @@ def _legend(keys: list[tuple[str, str]]) -> str:
 
 
 def _ticks(low: float, high: float, *, least_gap: float) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Return round numbers that enclose the range."""
     span = max(high - low, abs(high) * 1e-2) or 1
     power = 10 ** math.floor(math.log10(max(span, 1e-100) / 5))
-    gap = next(each * power for each in (1, 2, 5, 10, 20) if each * power * 5 >= span)
+    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power * 5 >= span)
     gap = max(gap, least_gap)
     first = math.floor(low / gap)
     return [number * gap for number in range(first, max(math.ceil(high / gap), first + 1) + 1)]

@@ -7,43 +7,43 @@ from pathlib import Path
 
 import psutil
 
-from relight.diagnose import cgroup
-from relight.diagnose.nvml import Device, Reading
-from relight.record.errors import RecordError
-from relight.record.files import shown
+from relight.record.events.reader import RunState, read_run_state
 from relight.record.folder import RunFolder, runs_at
-from relight.record.history import History, read_history
-from relight.record.steps import Latest, latest_figures, rank_of_record
-from relight.report.figures import amount, table
+from relight.record.metrics import RankMetrics, latest_figures, rank_of_record
 from relight.report.text import headline
-from relight.report.wording import age
+from relight.util import cgroup
+from relight.util.errors import RecordError
+from relight.util.files import display_path
+from relight.util.format import age, format_bytes, table
+from relight.util.nvml import Device, NvmlInfo
 
 _UNKNOWN = "-"
-_MOST_PROCESSES = 3
-_LEAST_TREND = 1024  # bytes a step
+_MAX_PROCESSES = 3
+_MIN_TREND = 1024  # bytes a step
 _SILENT_S, _SILENT_STEPS = 10, 10
 
 
-def screen(gpus: Reading) -> str:
+def screen(gpus: NvmlInfo) -> str:
     text = "\n\n".join("\n".join(lines) for lines in (_gpu_lines(gpus), [_memory_line()], _run_lines()))
     # The name of a folder or a process must not steer the terminal.
-    return "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 
-def _gpu_lines(reading: Reading) -> list[str]:
+def _gpu_lines(reading: NvmlInfo) -> list[str]:
     if reading.failure == "no-library" or not (reading.devices or reading.failure):
         return ["No NVIDIA GPU was found."]
     heading = ("GPU", "Name", "Memory", "Busy", "Heat", "Power", "Processes")
     lines = table([heading, *map(_gpu_row, reading.devices)], "<<>>>><") if reading.devices else []
-    return lines + [f"NVML: {reading.error}. See: relight doctor"] * bool(reading.failure)
+    return [*lines, f"NVML: {reading.error}. See: relight doctor"] if reading.failure else lines
 
 
 def _gpu_row(device: Device) -> list[str]:
     use = device.use
     assert use
     largest = sorted(use.processes.items(), key=lambda pair: -(pair[1] or 0))
-    processes = [f"{_process(pid)} {amount(size) if size else ''}".strip() for pid, size in largest[:_MOST_PROCESSES]]
-    processes += [f"{len(largest) - _MOST_PROCESSES} more"] * (len(largest) > _MOST_PROCESSES)
+    shown = largest[:_MAX_PROCESSES]
+    processes = [f"{_process(pid)} {format_bytes(size) if size else ''}".strip() for pid, size in shown]
+    processes += [f"{len(largest) - len(shown)} more"] if len(largest) > len(shown) else []
     figures = ((use.busy_percent, "%"), (use.celsius, " C"), (use.watts, " W"))
     return [
         str(device.index),
@@ -66,7 +66,7 @@ def _memory_line() -> str:
     if allotted.used_bytes is None:
         return on_machine
     kills = f", {allotted.oom_kills} killed for lack of it" if allotted.oom_kills else ""
-    cache = f"and {amount(allotted.cache_bytes or 0)} of page cache"
+    cache = f"and {format_bytes(allotted.cache_bytes or 0)} of page cache"
     return f"{on_machine}; {_share(allotted.used_bytes, allotted.limit_bytes)} in this container, {cache}{kills}"
 
 
@@ -74,17 +74,18 @@ def _run_lines() -> list[str]:
     rows, notes = [], []
     for folder in _candidates():
         with contextlib.suppress(RecordError, OSError):
-            if (history := read_history(folder)).live:
-                rows += _run_rows(folder, history)
+            if (run_state := read_run_state(folder)).live:
+                rows += _run_rows(folder, run_state)
                 notes += [
-                    f"{shown(folder.path)}: {headline(incident, history.ranks)}" for incident in history.incidents[-1:]
+                    f"{display_path(folder.path)}: {headline(incident, run_state.ranks)}"
+                    for incident in run_state.incidents[-1:]
                 ]
     heading = ("Run", "Step", "Steps/s", "Loss", "Device memory", "Trend", "Host memory", "Trend", "")
     return [*table([heading, *rows], "<>>>>>>><"), *notes] if rows else ["No run is under way."]
 
 
 def _candidates() -> list[RunFolder]:
-    """Those under the working directory, and any that a process of this user's is recording."""
+    """Return the runs under the working directory, and any that a process of this user's is recording."""
     paths = []
     with contextlib.suppress(RecordError, OSError):
         paths += [folder.path.resolve() for folder in runs_at(None)]
@@ -95,7 +96,7 @@ def _candidates() -> list[RunFolder]:
 
 
 def _open_files(descriptors: Path) -> list[str]:
-    """Unlike psutil's, this does not touch the files, so a dead network mount cannot hang it."""
+    """List a process's open files. Unlike psutil this does not touch them, so a dead mount cannot hang it."""
     targets = []
     for name in os.listdir(descriptors) if descriptors.stat().st_uid == os.getuid() else ():
         with contextlib.suppress(OSError):
@@ -103,14 +104,14 @@ def _open_files(descriptors: Path) -> list[str]:
     return targets
 
 
-def _run_rows(folder: RunFolder, history: History) -> list[list[str]]:
-    name, ranks = shown(folder.path), latest_figures(folder)
+def _run_rows(folder: RunFolder, run_state: RunState) -> list[list[str]]:
+    name, ranks = display_path(folder.path), latest_figures(folder)
     if not ranks:
-        return [[name, str(history.steps or 0), *[_UNKNOWN] * 6, ""]]
-    return [[name + f" rank {each.rank}" * (len(ranks) > 1), *_figures(each)] for each in ranks]
+        return [[name, str(run_state.steps or 0), *[_UNKNOWN] * 6, ""]]
+    return [[f"{name} rank {latest.rank}" if len(ranks) > 1 else name, *_figures(latest)] for latest in ranks]
 
 
-def _figures(latest: Latest) -> list[str]:
+def _figures(latest: RankMetrics) -> list[str]:
     silent_s, rate = time.time() - (latest.time or time.time()), latest.steps_per_s
     is_silent = silent_s > max(_SILENT_S, _SILENT_STEPS / rate if rate else 0)
     return [
@@ -126,10 +127,10 @@ def _figures(latest: Latest) -> list[str]:
 
 
 def _share(used: int | None, total: int | None) -> str:
-    return _UNKNOWN if used is None else amount(used) + (f" of {amount(total)}" if total else "")
+    return _UNKNOWN if used is None else format_bytes(used) + (f" of {format_bytes(total)}" if total else "")
 
 
 def _trend(per_step: float | None) -> str:
     if per_step is None:
         return _UNKNOWN
-    return "flat" if abs(per_step) < _LEAST_TREND else f"{'+' * (per_step > 0)}{amount(per_step)}/step"
+    return "flat" if abs(per_step) < _MIN_TREND else f"{'+' if per_step > 0 else ''}{format_bytes(per_step)}/step"

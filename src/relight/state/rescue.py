@@ -5,40 +5,40 @@ import time
 import torch
 from torch import Tensor, nn
 
-from relight.record.checkpoint import Checkpoint, Draft, Origin, draft_checkpoint
-from relight.record.errors import RecordError, reason
+from relight.record.checkpoint.manifest import Checkpoint, CheckpointBuilder, Origin, draft_checkpoint
+from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.folder import RunFolder
-from relight.record.parts import Part, publish
-from relight.record.process import Process
-from relight.state.objects import Saved, describe
-from relight.state.tensors import stored
+from relight.state.serialize.objects import NamedObject, describe
+from relight.state.serialize.tensors import stored
+from relight.util.errors import RecordError, reason
+from relight.util.process import ProcessId
 
 
 def rescue(
     folder: RunFolder,
-    state: list[Saved],
+    state: list[NamedObject],
     step: int,
     *,
     exact: bool = False,
     origin: Origin = "rescue",
-    part: Part | None = None,
+    part: RankPart | None = None,
 ) -> Checkpoint | None:
-    """None if other ranks' parts are still to come.
+    """Write the state to a checkpoint and return it, or None if other ranks' parts are still to come.
 
-    Raises RecordError, leaving nothing behind, unless at least the first object was written.
+    An object that cannot be saved is named in the notes. If that is the first one, the main model, this raises
+    RecordError and leaves nothing behind.
     """
     try:
         with draft_checkpoint(folder, part.rank if part else 0) as draft, torch.no_grad():
             notes = _add(draft, state[0])
-            for saved in state[1:]:
+            for named in state[1:]:
                 try:
-                    notes += _add(draft, saved)
+                    notes += _add(draft, named)
                 except Exception as error:
-                    notes.append(f"{saved.name} could not be saved: {reason(error)}.")
+                    notes.append(f"{named.name} could not be saved: {reason(error)}.")
             exact &= len(draft.entries) == len(state)
-            draft.seal(
-                step=step, exact=exact, notes=notes, origin=origin, created=time.time(), process=Process.current()
-            )
+            process = ProcessId.current()
+            draft.seal(step=step, exact=exact, notes=notes, origin=origin, created=time.time(), process=process)
             return publish(draft, part)
     except torch.AcceleratorError as error:
         raise RecordError("the weights are on a device that can no longer be read.") from error
@@ -46,13 +46,15 @@ def rescue(
         raise RecordError(f"the weights could not be written: {reason(error)}.") from error
 
 
-def parameter_bytes(state: list[Saved]) -> int:
-    models = [saved.thing for saved in state if isinstance(saved.thing, nn.Module)]
-    return sum(each.nbytes for model in models for each in model.parameters() if not nn.parameter.is_lazy(each))
+def parameter_bytes(state: list[NamedObject]) -> int:
+    """Return the size of the models' parameters."""
+    weights = (weight for named in state if isinstance(named.obj, nn.Module) for weight in named.obj.parameters())
+    return sum(weight.nbytes for weight in weights if not nn.parameter.is_lazy(weight))
 
 
-def _add(draft: Draft, saved: Saved) -> list[str]:
-    description, tensors, notes = describe(saved)
+def _add(draft: CheckpointBuilder, named: NamedObject) -> list[str]:
+    """Add one object to the draft, and return the notes about it."""
+    description, tensors, notes = describe(named)
     with_nan = []
 
     def look_for_nan(host: Tensor) -> None:
@@ -60,5 +62,5 @@ def _add(draft: Draft, saved: Saved) -> list[str]:
         if host.is_floating_point() and host.element_size() > 1 and host.sum().isnan() and host.isnan().any():
             with_nan.append(host.shape)
 
-    draft.add(saved.name, {name: stored(tensor, look_for_nan) for name, tensor in tensors.items()}, **description)
-    return [*notes, f"Beware: {saved.name} has NaN in {len(with_nan)} of its tensors."] if with_nan else notes
+    draft.add(named.name, {name: stored(tensor, look_for_nan) for name, tensor in tensors.items()}, **description)
+    return [*notes, f"Beware: {named.name} has NaN in {len(with_nan)} of its tensors."] if with_nan else notes

@@ -89,6 +89,9 @@ class Slurm:
     def empty(self):
         for job in self.call("squeue", "-h", "-o", "%A").split():
             subprocess.run(["scancel", job], env=self._environment, capture_output=True)
+        self.wait_until_empty()
+
+    def wait_until_empty(self):
         _poll(lambda: not self.call("squeue", "-h"), "the queue is empty")
 
     def stop(self):

@@ -24,7 +24,7 @@ if __name__ == "__main__":
             optimizer.zero_grad()
             loss_of(model, words[:, :56]).backward()
             optimizer.step()
-    weights = repr([each.tolist() for each in model.parameters()]).encode()
+    weights = repr([tensor.tolist() for tensor in model.parameters()]).encode()
     print(
         f"finished after {run.step} steps; the weights' SHA-256 starts with {hashlib.sha256(weights).hexdigest()[:16]}"
     )

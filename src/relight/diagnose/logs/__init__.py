@@ -1,1 +1,1 @@
-"""Finding the root cause in a log. `explain.explain_text` and `explain.explain_stream` are the ways in."""
+"""Finding the root cause in a log. The entry points are `explain.explain_text` and `explain.explain_stream`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from relight.diagnose.logs.log import Log
 
@@ -10,22 +10,24 @@ _WORK = r"Rank (\d{1,6})\] Watchdog caught [^(]{0,60}\(SeqNum=(\d{1,12}), OpType
 _SAME_SIZE_EVERYWHERE = ("ALLREDUCE", "BROADCAST")
 
 
-@dataclass(frozen=True)
-class Wait:
-    index: int  # of the line
+class CollectiveWait(NamedTuple):
+    """The collective that one rank was in when it timed out."""
+
+    line_index: int
     rank: int
     sequence: int
     call: str
 
 
-def disagreeing_waits(log: Log) -> list[Wait]:
-    """Ranks that gave the same sequence number to different calls: one for each call, or none if all agree."""
-    calls: dict[int, dict[str, Wait]] = defaultdict(dict)
+def disagreeing_waits(log: Log) -> list[CollectiveWait]:
+    """Return one wait for each of the different calls that share a sequence number, or none if the ranks agree."""
+    calls: dict[int, dict[str, CollectiveWait]] = defaultdict(dict)
     seen = set()
     for index, line in enumerate(log.lines):
         if (work := re.search(_WORK, line.text)) and work[1] not in seen:
-            seen.add(work[1])
-            call = f"{work[3]} of {work[4]} elements" if work[4] and work[3] in _SAME_SIZE_EVERYWHERE else work[3]
-            if work[3] not in ("SEND", "RECV", "COALESCED"):
-                calls[int(work[2])].setdefault(call, Wait(index, int(work[1]), int(work[2]), call))
+            rank, sequence, op, size = work.groups()
+            seen.add(rank)
+            call = f"{op} of {size} elements" if size and op in _SAME_SIZE_EVERYWHERE else op
+            if op not in ("SEND", "RECV", "COALESCED"):
+                calls[int(sequence)].setdefault(call, CollectiveWait(index, int(rank), int(sequence), call))
     return next((list(waits.values()) for waits in calls.values() if len(waits) > 1), [])

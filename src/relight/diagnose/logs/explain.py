@@ -1,35 +1,40 @@
-"""From a log to its root cause, the lines that show it, and what to do next."""
+"""Explaining a log: its root cause, the lines that show it, and what to do next."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
-from relight.diagnose.catalogue.row import Strength
-from relight.diagnose.causes import CAUSES
-from relight.diagnose.logs.collectives import disagreeing_waits
-from relight.diagnose.logs.findings import Finding, findings_in
+from relight.diagnose.logs.collectives import CollectiveWait, disagreeing_waits
+from relight.diagnose.logs.findings import LogFinding, findings_in
 from relight.diagnose.logs.gpu_memory import read_figures
 from relight.diagnose.logs.log import Log
-from relight.diagnose.logs.root import rank_at_fault, root_of
-from relight.diagnose.logs.skim import skim
+from relight.diagnose.logs.prefilter import prefilter
+from relight.diagnose.logs.root_cause import rank_at_fault, root_of
 from relight.diagnose.logs.source import in_blocks, read_text
 from relight.diagnose.logs.tracebacks import Frame
+from relight.incidents.causes.catalogue import CAUSES
+from relight.incidents.causes.schema import Confidence
 
 _QUOTED_CHARACTERS = 300
 _QUOTED_BEFORE = 120
-_MOST_QUOTED_FINDINGS = 3
+_MAX_QUOTED_FINDINGS = 3
 _LAST_LINES = 3
 _LAUNCHER_GAVE_UP = (
     r"ChildFailedError|failed \(exitcode|\bexitcode +: -?[1-9]|returned non-zero exit status|"
     r"(?:[Ee]xited|terminated) with exit code [1-9]|exits with return code = -?[1-9]"
 )
-_LAST_WORDS = r"\W*(?:\S+: )?(?:(?i:fatal(?: error)?|error):(?! *[\d.]+%?(?:\s|,|$))|(?:ERROR|FATAL|CRITICAL)\b)"
+_FATAL_LINE = r"\W*(?:\S+: )?(?:(?i:fatal(?: error)?|error):(?! *[\d.]+%?(?:\s|,|$))|(?:ERROR|FATAL|CRITICAL)\b)"
+_LATE_ERRORS = "The GPU reports errors late: unless CUDA_LAUNCH_BLOCKING=1 was set, an earlier line may be at fault."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """With no cause and no evidence the log is healthy. With evidence alone, something failed that it does not show."""
+    """What a log shows.
+
+    With no cause and no evidence the log is healthy. With evidence alone, something failed, and the log does not show
+    why.
+    """
 
     cause: str | None = None
     certain: bool = False
@@ -47,85 +52,83 @@ class Explanation:
 
 
 def explain_text(text: str) -> Explanation:
-    """Takes any text, such as the last output of a dead trainer."""
+    """Explain any text, such as the last output of a dead trainer."""
     return _explain(in_blocks(text))
 
 
 def explain_stream(stream: IO[bytes]) -> Explanation:
-    """Takes a log of any size and encoding, or a notebook. Raises `UnreadableLog` for anything else."""
+    """Explain a log of any size, or a notebook. Raises `UnreadableLog` for anything else."""
     blocks, is_notebook = read_text(stream)
     explanation = _explain(blocks)
     return replace(explanation, line=None) if is_notebook else explanation
 
 
 def _explain(blocks: Iterable[str]) -> Explanation:
-    log = Log(skim(blocks))
+    log = Log(prefilter(blocks))
     findings = findings_in(log)
     if not findings:
         return _without_cause(log)
     root = root_of(findings, log)
-    explanation = _of_root(root, findings, log)
-    if root.cause.name == "gpu-out-of-memory":
-        facts, steps = read_figures("".join(line.body for line in log.around(root.index, 0, 20)))
-        return replace(explanation, notes=facts + explanation.notes, advice=steps + explanation.advice)
     if root.cause.name == "collective-timeout" and (waits := disagreeing_waits(log)):
-        places = "; ".join(f"rank {wait.rank} in {wait.call}" for wait in waits)
-        return Explanation(
-            cause="collective-mismatch",
-            evidence=[_quoted(log.lines[wait.index].text) for wait in waits[:_MOST_QUOTED_FINDINGS]],
-            notes=[
-                f"The ranks timed out in different calls, each its collective number {waits[0].sequence}: {places}."
-            ],
-            advice=list(CAUSES["collective-mismatch"].advice),
-            line=log.lines[waits[0].index].number,
-        )
-    return explanation
+        return _of_collective_mismatch(waits, log)
+    return _of_root(root, findings, log)
 
 
-def _of_root(root: Finding, findings: Sequence[Finding], log: Log) -> Explanation:
+def _of_collective_mismatch(waits: Sequence[CollectiveWait], log: Log) -> Explanation:
+    calls = "; ".join(f"rank {wait.rank} in {wait.call}" for wait in waits)
+    return Explanation(
+        cause="collective-mismatch",
+        evidence=[_quoted(log.lines[wait.line_index].text) for wait in waits[:_MAX_QUOTED_FINDINGS]],
+        notes=[f"The ranks timed out in different calls, each its collective number {waits[0].sequence}: {calls}."],
+        advice=list(CAUSES["collective-mismatch"].advice),
+        line=log.lines[waits[0].line_index].number,
+    )
+
+
+def _of_root(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> Explanation:
     frame = _user_frame(root, findings, log)
-    notes = [root.wording.note] if root.wording and root.wording.note else []
+    message = "".join(line.body for line in log.around(root.index, 0, 20))
+    notes, first_steps = read_figures(message) if root.cause.name == "gpu-out-of-memory" else ([], [])
+    if root.pattern and root.pattern.note:
+        notes.append(root.pattern.note)
     if frame and root.cause.asynchronous and _came_from_gpu(root, log):
-        notes.append(
-            "The GPU reports errors late: unless CUDA_LAUNCH_BLOCKING=1 was set, an earlier line may be at fault."
-        )
+        notes.append(_LATE_ERRORS)
     if root.outlived:
         notes.append("Training goes on later in the log, so the run may have survived this or been restarted.")
     if root.warning:
         notes.append("The log has this as a warning.")
     return Explanation(
         cause=root.cause.name,
-        certain=root.strength is Strength.SURE and not root.outlived,
+        certain=root.confidence is Confidence.SURE and not root.outlived,
         evidence=_evidence(root, findings, log),
-        advice=list(root.cause.advice),
-        notes=notes + _aftermath(root, findings),
+        advice=[*first_steps, *root.cause.advice],
+        notes=notes + _other_failures(root, findings),
         frame=frame,
         rank=rank_at_fault(root, log),
         line=log.lines[root.index].number,
     )
 
 
-def _came_from_gpu(root: Finding, log: Log) -> bool:
+def _came_from_gpu(root: LogFinding, log: Log) -> bool:
     return re.search(r"(?i)cuda|hip|block: \[|\.cu:", log.lines[root.index].text) is not None or root.raised is None
 
 
-def _evidence(root: Finding, findings: Sequence[Finding], log: Log) -> list[str]:
-    """The root's lines, then those that show its cause in other words."""
-    chosen = {root.wording: root}
-    if root.wording:
-        for finding in findings:
-            if finding.cause is root.cause and finding.strength is root.strength and not finding.outlived:
-                chosen.setdefault(finding.wording, finding)
+def _evidence(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> list[str]:
+    """Return the root cause's lines, and then the lines that show the same cause in other words."""
+    chosen = {root.pattern: root}
+    for finding in findings if root.pattern else ():
+        if finding.cause is root.cause and finding.confidence is root.confidence and not finding.outlived:
+            chosen.setdefault(finding.pattern, finding)
     quotes: dict[int, str] = {}
-    for finding in list(chosen.values())[:_MOST_QUOTED_FINDINGS]:
-        bare_name = finding.wording is None and log.lines[finding.index].text.endswith(":")
+    for finding in list(chosen.values())[:_MAX_QUOTED_FINDINGS]:
+        bare_name = finding.pattern is None and log.lines[finding.index].text.endswith(":")
         for index in range(finding.index, min(finding.last + 1 + bare_name, len(log.lines))):
             quotes.setdefault(index, _quoted(log.lines[index].text, finding.column if index == finding.index else 0))
     return list(quotes.values())
 
 
 def _quoted(text: str, column: int = 0) -> str:
-    """The part of a long line that holds `column`, cut between words."""
+    """Return the part of a long line that holds `column`, cut between words."""
     start = 0
     if len(text) > _QUOTED_CHARACTERS and column > _QUOTED_CHARACTERS - _QUOTED_BEFORE:
         start = text.find(" ", column - _QUOTED_BEFORE, column) + 1 or column
@@ -135,49 +138,49 @@ def _quoted(text: str, column: int = 0) -> str:
     return part.strip()
 
 
-def _user_frame(root: Finding, findings: Sequence[Finding], log: Log) -> Frame | None:
-    raised = root.raised
-    if raised is None and root.cause.asynchronous:
-        # A kernel prints its assert by itself; the traceback is that of the error which follows.
-        rank = log.lines[root.index].rank
-        later = (each.raised for each in findings if each.raised and rank in (None, log.lines[each.index].rank))
-        raised = next((each for each in later if each.frames), None)
-    return raised.user_frame if raised else None
+def _user_frame(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> Frame | None:
+    if root.raised or not root.cause.asynchronous:
+        return root.raised.user_frame if root.raised else None
+    # A kernel prints its assert by itself; the traceback is that of the error which follows.
+    rank = log.lines[root.index].rank
+    exceptions = (finding.raised for finding in findings if rank in (None, log.lines[finding.index].rank))
+    return next((raised.user_frame for raised in exceptions if raised and raised.frames), None)
 
 
-def _aftermath(root: Finding, findings: Sequence[Finding]) -> list[str]:
-    """What else the log shows, leaving out the messages that also show the root's cause."""
-    own = {finding.message for finding in findings if finding.cause is root.cause and finding.wording} | {root.message}
+def _other_failures(root: LogFinding, findings: Sequence[LogFinding]) -> list[str]:
+    """Return sentences on what else failed, leaving out the messages that also show the root cause."""
+    own = {finding.message for finding in findings if finding.cause is root.cause and finding.pattern} | {root.message}
     following: dict[str, None] = {}
-    apart: dict[str, None] = {}
+    unrelated: dict[str, None] = {}
     for finding in findings:
         cause = finding.cause
-        if finding.message in own or cause is root.cause or (cause.secondary and finding.strength is Strength.FAINT):
+        if finding.message in own or cause is root.cause or (cause.secondary and finding.confidence is Confidence.WEAK):
             continue
         if root.cause.name in cause.follows or (cause.secondary and not finding.outlived):
             following[cause.title] = None
         elif cause.name == "exception" and finding.index > root.index:
             following["later exceptions"] = None
-        elif finding.strength is Strength.SURE:
-            apart[cause.title] = None
-    listed = {"Likely consequences in the log": following, "Also in the log": apart}
+        elif finding.confidence is Confidence.SURE:
+            unrelated[cause.title] = None
+    listed = {"Likely consequences in the log": following, "Also in the log": unrelated}
     return [f"{heading}: {'; '.join(titles)}." for heading, titles in listed.items() if titles]
 
 
 def _without_cause(log: Log) -> Explanation:
+    """Explain a log with no finding: it is healthy, unless a launcher gave up or a traceback breaks off."""
     if not log.lines:
         return Explanation(notes=["The log is empty."])
     signs = [index for index, line in enumerate(log.lines) if re.search(_LAUNCHER_GAVE_UP, line.text)]
     signs = [index for index in signs if index not in log.code] or signs
     signs += [raised.index for raised in log.raised if not raised.named and not raised.harmless]
     last_lines = range(len(log.lines))[-_LAST_LINES:]
-    signs += [index for index in last_lines if re.match(_LAST_WORDS, log.lines[index].body)]
+    signs += [index for index in last_lines if re.match(_FATAL_LINE, log.lines[index].body)]
     signs = [index for index in dict.fromkeys(signs) if not log.goes_on_after(index)]
     if not signs:
         survived = any(raised.named for raised in log.raised)
-        return Explanation(certain=True, notes=["The log shows an exception, but the run went on."] * survived)
+        return Explanation(certain=True, notes=["The log shows an exception, but the run went on."] if survived else [])
     return Explanation(
-        evidence=[_quoted(log.lines[index].text) for index in signs[:_MOST_QUOTED_FINDINGS]],
+        evidence=[_quoted(log.lines[index].text) for index in signs[:_MAX_QUOTED_FINDINGS]],
         advice=[
             "Explain the whole output, standard error included: the error itself is not in this text.",
             "Under torchrun, --tee 3 marks each line with its rank, and --log-dir keeps each rank's output.",

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_LONGEST_LINE = 4000
+from relight.diagnose.text import ANSI_ESCAPE, CONTROL_SEQUENCE
+
+_MAX_LINE_CHARACTERS = 4000
 
 # Pasting often spells out the escape character, or loses it.
 _COLOUR = (
-    r"\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)"
-    r"|(?:\x1b|\^\[|\\x1b|\\u001b|\\033|#033|[␛←\ufffd])\[[0-9;?]{0,30}[A-Za-z]"
+    rf"{ANSI_ESCAPE}|(?:\^\[|\\x1b|\\u001b|\\033|#033|[␛←\ufffd]){CONTROL_SEQUENCE}"
     r"|\[\d{1,2}(?:;\d{1,3}){0,8}m(?!s\b|in\b|\s?\d+s|\])"
 )
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
@@ -31,13 +32,17 @@ _SEAM = r"(?<=\S)\s*(?=\[rank\d+\]:)|(?<=[^\s:]) *(?=Traceback \(most recent cal
 _FRAME_SEAM = r'\s*(?=File ["“][^"”]{1,300}["”], line \d)|\s+(?=`?[\w.]{0,80}(?:Error|Exception): )'
 
 
-class Passage(NamedTuple):
+class Excerpt(NamedTuple):
+    """A stretch of a log, with the number of its first line."""
+
     first_line: int
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """One line as the program printed it."""
+
     number: int  # in the log; the parts of one joined line share it
     text: str
     body: str  # the text without the prefixes of launchers and loggers
@@ -45,24 +50,24 @@ class Line:
 
 
 def without_colour(text: str) -> str:
-    return re.sub(_COLOUR, "", text)
+    return re.sub(_COLOUR, "", text.replace("\0", ""))
 
 
-def lines_of(passages: Iterable[Passage]) -> list[Line]:
-    """The lines that are not blank."""
+def lines_of(excerpts: Iterable[Excerpt]) -> list[Line]:
+    """Return the lines of the excerpts that are not blank."""
     lines = []
-    for first_line, text in passages:
+    for first_line, text in excerpts:
         for number, physical in enumerate(_plain(text).split("\n"), start=first_line):
-            for part in _parts(physical):
+            for part in _logical_lines(physical):
                 prefix = _prefix(part)
                 rank = _rank(part[: len(prefix) + 40])
-                for index, body in enumerate(_frames_apart(part[len(prefix) :])):
+                for index, body in enumerate(_split_frames(part[len(prefix) :])):
                     lines.append(Line(number, body if index else prefix + body, body, rank))
     return [line for line in lines if line.text.strip()]
 
 
-def clock(line: Line) -> str | None:
-    """The digits of the line's date and time, which sort as the time does."""
+def timestamp(line: Line) -> str | None:
+    """Return the digits of the line's date and time, which sort as the time does."""
     stamp = re.search(rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|\d{{3,4}} )?{_CLOCK}", line.text[:80])
     return re.sub(r"\D", "", stamp[0]) if stamp else None
 
@@ -72,12 +77,13 @@ def _plain(text: str) -> str:
     return re.sub(r"&(?:[lg]t|amp|quot|nbsp|#39|#x27);", lambda entity: html.unescape(entity[0]), text)
 
 
-def _parts(physical: str) -> Iterator[str]:
+def _logical_lines(physical: str) -> Iterator[str]:
+    """Split a physical line at carriage returns, and wherever pasting has joined lines."""
     if "\\n  File " in physical:  # a traceback inside JSON or a repr
         physical = physical.replace("\\n", "\r").replace('\\"', '"')
     for part in physical.split("\r"):
-        for start in range(0, len(part), _LONGEST_LINE):
-            piece = part[start : start + _LONGEST_LINE].rstrip()
+        for start in range(0, len(part), _MAX_LINE_CHARACTERS):
+            piece = part[start : start + _MAX_LINE_CHARACTERS].rstrip()
             prefix = _prefix(piece)
             first, *others = re.split(_SEAM, piece[len(prefix) :])
             yield from (prefix + first, *others)
@@ -88,7 +94,8 @@ def _prefix(text: str) -> str:
     return match[0] if match else ""
 
 
-def _frames_apart(body: str) -> list[str]:
+def _split_frames(body: str) -> list[str]:
+    """Split a traceback that was joined into one line."""
     if not re.search(r", line \d|most recent call last|--> ?\d", body):
         return [body]
     parts = [part for part in re.split(_FRAME_SEAM, body) if part.strip()]

@@ -1,4 +1,4 @@
-"""A log, ready for a close reading."""
+"""A parsed log: its lines, its exceptions and its signs of progress."""
 
 import bisect
 import itertools
@@ -6,23 +6,25 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from relight.diagnose.logs.lines import Line, Passage, lines_of
-from relight.diagnose.logs.tracebacks import Raised, tracebacks_in
-from relight.diagnose.phrases import squash
+from relight.diagnose.logs.lines import Excerpt, Line, lines_of
+from relight.diagnose.logs.tracebacks import ParsedException, tracebacks_in
+from relight.incidents.causes.phrases import normalize
 
 _PROGRESS = r"(?i)loss\w{0,20}\W{1,6}\d|\b(?:step|iter|iteration|epoch|batch)\W{1,3}\d|\d ?(?:it/s|s/it)"
 _NO_PROGRESS = r"(?i)\bnan\b|error|fail|srun|slurm"
 # What a shell, a launcher or a scheduler prints is no part of the exception above it.
 _FROM_OUTSIDE = r"slurmstepd|srun:|PBS:|elastic|exitcode|core dumped|Aborted|Killed|Terminated|Segmentation"
-_PROOF_OF_LIFE = 3  # lines of progress; one or two may just have been buffered
+_MIN_PROGRESS_LINES = 3  # One or two may just have been buffered
 _MESSAGE_LINES = 6
 
 
 class Log:
-    def __init__(self, passages: Iterable[Passage]) -> None:
-        self.lines = lines_of(passages)
-        pieces = [squash(line.body) for line in self.lines]
-        self.squashed = b"".join(pieces)
+    """Holds the lines of a log, and maps matches in their `normalized` text back to lines and columns."""
+
+    def __init__(self, excerpts: Iterable[Excerpt]) -> None:
+        self.lines = lines_of(excerpts)
+        pieces = [normalize(line.body) for line in self.lines]
+        self.normalized = b"".join(pieces)
         self._starts = [0, *itertools.accumulate(map(len, pieces))]
         tracebacks = tracebacks_in(self.lines)
         self.raised, self.code = tracebacks.raised, tracebacks.code
@@ -34,23 +36,23 @@ class Log:
                 self._progress[line.rank].append(index)
 
     def index_at(self, offset: int) -> int:
-        """The line that holds this letter of `squashed`."""
+        """Return the index of the line that holds this offset of `normalized`."""
         return bisect.bisect_right(self._starts, offset) - 1
 
     def column_at(self, offset: int) -> int:
-        """Where this letter of `squashed` stands in the text of its line."""
+        """Return where this offset of `normalized` stands in the text of its line."""
         index = self.index_at(offset)
         line = self.lines[index]
         letters = itertools.islice(re.finditer("[A-Za-z0-9]", line.body), offset - self._starts[index], None)
         return len(line.text) - len(line.body) + next(letters).start()
 
     def text_of(self, match: re.Match[bytes]) -> str:
-        """The line that holds a match in `squashed`, made whole again if it was wrapped there."""
+        """Return the line that holds a match in `normalized`, made whole again if it was wrapped there."""
         first, *wrapped = self.lines[self.index_at(match.start()) : self.index_at(match.end() - 1) + 1]
         return first.text + "".join(line.body for line in wrapped)
 
-    def raised_at(self, index: int) -> Raised | None:
-        """The exception whose message may include this line."""
+    def raised_at(self, index: int) -> ParsedException | None:
+        """Return the exception whose message may include this line."""
         for above in range(index, max(-1, index - _MESSAGE_LINES), -1):
             line = self.lines[above]
             if line.rank not in (None, self.lines[index].rank):
@@ -60,11 +62,10 @@ class Log:
         return None
 
     def goes_on_after(self, index: int) -> bool:
-        """Whether the rank that printed this line made progress later."""
+        """Return whether the rank that printed this line made progress later."""
         rank = self.lines[index].rank
-        ranks = list(self._progress) if rank is None else [rank]
-        later = sum(len(self._progress[each]) - bisect.bisect_right(self._progress[each], index) for each in ranks)
-        return later >= _PROOF_OF_LIFE
+        progress = self._progress.values() if rank is None else [self._progress[rank]]
+        return sum(len(indices) - bisect.bisect_right(indices, index) for indices in progress) >= _MIN_PROGRESS_LINES
 
     def around(self, index: int, before: int, after: int) -> list[Line]:
         return self.lines[max(0, index - before) : index + after + 1]

@@ -1,9 +1,10 @@
-"""Python's tracebacks in a log, as the interpreter, IPython and rich print them."""
+"""Parsing Python's tracebacks in a log, as the interpreter, IPython and rich print them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from relight.diagnose.logs.lines import Line
 
@@ -25,18 +26,20 @@ _HARMLESS = r"Exception ignored |--- Logging error ---|Error in atexit"
 _LIBRARY = (
     r"-packages[/\\]|[/\\]lib[/\\]python\d|[/\\]Lib[/\\]|[/\\]torch[/\\]|[/\\]bin[/\\][\w-]+$|pydev|^<(?!ipython|stdin)"
 )
-_LONGEST_GAP = 12  # lines between a frame and its error
+_MAX_GAP = 12  # lines between a frame and its error
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One frame of a printed traceback."""
+
     file: str
     line: int | None
     source: str | None = None
 
 
 @dataclass(kw_only=True)
-class Raised:
+class ParsedException:
     """An exception, or a traceback that breaks off before it names one."""
 
     index: int  # of the line that names it, or else of the last frame
@@ -53,7 +56,9 @@ class Raised:
 
 @dataclass
 class Tracebacks:
-    raised: list[Raised] = field(default_factory=list)
+    """The exceptions in a log, and the indices of the lines that their tracebacks take up."""
+
+    raised: list[ParsedException] = field(default_factory=list)
     code: set[int] = field(default_factory=set)  # the lines that quote source code, which is no evidence
     frames: set[int] = field(default_factory=set)  # the lines that name a frame
 
@@ -61,28 +66,28 @@ class Tracebacks:
 def tracebacks_in(lines: Sequence[Line]) -> Tracebacks:
     found = Tracebacks()
     # Ranks write at the same time, so their tracebacks interleave.
-    readers: dict[int | None, _Reader] = defaultdict(lambda: _Reader(found))
+    parsers: dict[int | None, _RankParser] = defaultdict(lambda: _RankParser(found))
     for index, line in enumerate(lines):
-        readers[line.rank].read(index, line.body)
-    found.raised = sorted((each for each in found.raised if each.named or each.frames), key=lambda each: each.index)
+        parsers[line.rank].read(index, line.body)
+    found.raised = sorted((raised for raised in found.raised if raised.named or raised.frames), key=attrgetter("index"))
     return found
 
 
-class _Reader:
-    """Follows the output of one rank."""
+class _RankParser:
+    """Parses the output of one rank, a line at a time."""
 
     def __init__(self, found: Tracebacks) -> None:
         self._found = found
-        self._open: Raised | None = None
-        self._last: Raised | None = None
-        self._chained_to: Raised | None = None
+        self._open: ParsedException | None = None
+        self._last: ParsedException | None = None
+        self._chained_to: ParsedException | None = None
         self._gap = 0
         self._frame_indent = 0
         self._numbered = False
 
     def read(self, index: int, body: str) -> None:
         self._gap += 1
-        if self._gap > _LONGEST_GAP:
+        if self._gap > _MAX_GAP:
             self._open = None
         if re.search(_HARMLESS, body):
             self._begin(index).harmless = True
@@ -119,8 +124,8 @@ class _Reader:
         # In a log that was joined and wrapped again, the error itself can stand here.
         return _indent(body) > self._frame_indent + 1 and not re.search(r"\s[\w.]*[Ee]rror: ", body)
 
-    def _begin(self, index: int) -> Raised:
-        self._open, self._gap = Raised(index=index), 0
+    def _begin(self, index: int) -> ParsedException:
+        self._open, self._gap = ParsedException(index=index), 0
         self._found.raised.append(self._open)
         return self._open
 

@@ -1,4 +1,4 @@
-"""The architectures that are really compiled into an installed torch, read from its libraries without loading them."""
+"""Reading the architectures that are compiled into an installed torch from its libraries, without loading them."""
 
 import mmap
 import re
@@ -22,9 +22,7 @@ LIBRARIES = (
     "torch_cuda.dll",
 )
 
-_Span = tuple[int, int]
-
-_LONGEST_FLAGS = 16384
+_MAX_FLAGS_BYTES = 16384
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, payload size
 _ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, architecture, flags
@@ -33,7 +31,7 @@ _SUFFIX_FLAGS = {0x100000: "a", 0x200000: "f"}
 
 
 def read_architectures(lib: Path) -> tuple[str, ...]:
-    """The architectures of the torch whose libraries are in `lib`. Empty if they cannot be read."""
+    """Return the architectures of the torch whose libraries are in `lib`. Empty if they cannot be read."""
     for read in (_from_compiler_flags, _from_first_fatbin):
         for name in LIBRARIES:
             try:
@@ -47,17 +45,17 @@ def read_architectures(lib: Path) -> tuple[str, ...]:
 
 
 def _from_compiler_flags(file: BinaryIO, data: mmap.mmap) -> tuple[str, ...]:
-    """torch keeps its nvcc flags in one string, for `torch.__config__.show()`."""
+    """Read the nvcc flags, which torch keeps in one string for `torch.__config__.show()`."""
     start, end = _section(file, ".rodata") if data[:4] == b"\x7fELF" else (0, len(data))
     at = data.find(b"arch=compute_", start, end)
     if at < 0:
         return ()
-    flags = data[at : at + _LONGEST_FLAGS].partition(b"\0")[0].decode("latin-1")
+    flags = data[at : at + _MAX_FLAGS_BYTES].partition(b"\0")[0].decode("latin-1")
     return architectures_in(" ".join(re.findall(r"code=(\[[^\]]*\]|\w+)", flags)))
 
 
 def _from_first_fatbin(file: BinaryIO, data: mmap.mmap) -> tuple[str, ...]:
-    """Only the first container is surely torch's: cuDNN and cuBLAS, linked in after it, cover other GPUs."""
+    """Read the first container only: cuDNN and cuBLAS, linked in after it, cover other GPUs."""
     container = data.find(_FATBIN_MAGIC, *_section(file, ".nv_fatbin"))
     if container < 0:
         return ()
@@ -74,6 +72,7 @@ def _from_first_fatbin(file: BinaryIO, data: mmap.mmap) -> tuple[str, ...]:
     return architectures_in(" ".join(names))
 
 
-def _section(file: BinaryIO, name: str) -> _Span:
+def _section(file: BinaryIO, name: str) -> tuple[int, int]:
+    """Return the offsets at which an ELF section starts and ends."""
     section = ELFFile(file).get_section_by_name(name)
     return (section["sh_offset"], section["sh_offset"] + section["sh_size"]) if section else (0, 0)

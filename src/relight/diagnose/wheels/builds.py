@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from relight.diagnose.wheels.kernels import capability_of
-from relight.diagnose.wheels.tables import Numbers, cuda_of_tag, numbers, rows
+from relight.diagnose.wheels.tables import Numbers, cuda_of_tag, dotted, numbers, rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Build:
+    """One official wheel, and what it runs on."""
+
     release: Numbers
     variant: str  # "cu126"
     is_pypi_default: bool  # on Linux; PyPI's Windows wheels have no CUDA
@@ -22,10 +24,13 @@ class Build:
     def cuda(self) -> Numbers:
         return cuda_of_tag(self.variant)
 
+    def __str__(self) -> str:
+        return f"torch {dotted(self.release)} ({self.variant})"
+
 
 @cache
 def builds(system: str | None) -> tuple[Build, ...]:
-    """The builds for Windows, or else for Linux, oldest first."""
+    """Return the builds for Windows, or else for Linux, oldest first."""
     if system == "windows":
         return tuple(
             replace(build, architectures=_architectures(row), glibc_min=())
@@ -58,7 +63,7 @@ def pypi_build(release: Numbers) -> Build | None:
 
 
 def nearest_build(release: Numbers, cuda: Numbers, system: str | None) -> Build | None:
-    """The likest listed build to one that is not listed. None for a release before or after the table's."""
+    """Return the listed build that is most like an unlisted one. None for a release outside the table's range."""
     if not builds("linux")[0].release[:2] <= release[:2] <= builds("linux")[-1].release[:2]:
         return None
     return min(
@@ -69,7 +74,7 @@ def nearest_build(release: Numbers, cuda: Numbers, system: str | None) -> Build 
 
 
 def newest_generation() -> int:
-    """The highest major compute capability that any build has code for."""
+    """Return the highest major compute capability that any build has code for."""
     return max(capability_of(name)[0] for build in builds("linux") for name in build.architectures)
 
 

@@ -9,12 +9,12 @@ _FIRST_COMPILED_TORCHVISION = (0, 3)
 
 
 def companion_for(package: str, torch: Numbers) -> str | None:
-    """The version of `package` that was released with this torch."""
+    """Return the version of `package` that was released with this torch."""
     return next((row[package] or None for row in rows("companions") if numbers(row["torch"]) == torch), None)
 
 
 def made_for_another_torch(package: str, version: Numbers, torch: Numbers) -> Numbers | None:
-    """The torch series that this companion belongs to, if it does not fit `torch`. Patch releases all fit."""
+    """Return the torch series that a companion belongs to, if it does not fit `torch`. Patch releases all fit."""
     if package == "torchvision" and version < _FIRST_COMPILED_TORCHVISION:
         return None
     same_series = [row for row in rows("companions") if numbers(row[package])[:2] == version[:2]]

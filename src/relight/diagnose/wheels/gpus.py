@@ -12,7 +12,7 @@ _BRANDS = frozenset({"NVIDIA", "GEFORCE", "TESLA", "GRID", "HGX", "DGX"})
 
 
 def capabilities_of(name: str) -> tuple[Numbers, ...]:
-    """Every capability that a GPU of this name may have: none if it is unknown, several if it is ambiguous.
+    """Return every capability that a GPU of this name may have: none if it is unknown, several if it is ambiguous.
 
     A name that ends in "..." was cut short by nvidia-smi, and stands for every name that starts so.
     """
@@ -31,7 +31,7 @@ def capabilities_of(name: str) -> tuple[Numbers, ...]:
 
 
 def _words(name: str) -> _Words:
-    """Runs of letters and of digits, so that "RTX3090", "K40c" and "V100S-PCIE" start with a listed name."""
+    """Split a name into letters and digits, so that "RTX3090", "K40c" and "V100S-PCIE" start with a listed name."""
     return tuple(word for word in re.findall(r"[A-Z]+|[0-9]+", name.upper()) if word not in _BRANDS)
 
 

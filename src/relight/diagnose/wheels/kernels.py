@@ -8,29 +8,26 @@ from relight.diagnose.wheels.tables import Numbers, digits_as_version
 
 ARCHITECTURE = re.compile(r"(sm|compute)_(\d{2,3})([af]?)")
 
-# Jetson GPUs that desktop code does not cover, with the CUDA version from which it does.
-_NEEDS_OWN_CODE: dict[Numbers, Numbers | None] = {
-    (5, 3): None,
-    (6, 2): None,
-    (7, 2): (13, 2),
-    (8, 7): (13, 2),
-    (10, 1): None,
-}
+# Jetson GPUs that desktop code does not cover: never, or only from CUDA 13.2.
+_NEVER_COVERED = ((5, 3), (6, 2), (10, 1))
+_COVERED_FROM: dict[Numbers, Numbers] = {(7, 2): (13, 2), (8, 7): (13, 2)}
 
 
 class Support(IntEnum):
+    """What a build of torch has for a GPU, from nothing to machine code."""
+
     NONE = 0
     PTX = 1  # only source that the driver would have to compile
     NATIVE = 2
 
 
 def support(architectures: Iterable[str], capability: Numbers, cuda: Numbers = ()) -> Support:
-    """The best that any of `architectures` ("sm_86", "compute_90"), built with `cuda`, offers a GPU."""
+    """Return the best that any of `architectures` ("sm_86", "compute_90"), built with `cuda`, offers a GPU."""
     return max((_support(name, capability, cuda) for name in architectures), default=Support.NONE)
 
 
 def architectures_in(text: str) -> tuple[str, ...]:
-    """Each architecture that `text` names, once: machine code first, then PTX, oldest first."""
+    """Return each architecture that `text` names, once: machine code first, then PTX, oldest first."""
     found = sorted(set(ARCHITECTURE.findall(text)), key=lambda parts: (parts[0] != "sm", int(parts[1]), parts[2]))
     return tuple(f"{kind}_{digits}{suffix}" for kind, digits, suffix in found)
 
@@ -56,5 +53,4 @@ def _support(architecture: str, capability: Numbers, cuda: Numbers) -> Support:
 
 
 def _needs_own_code(capability: Numbers, cuda: Numbers) -> bool:
-    covered_from = _NEEDS_OWN_CODE.get(capability)
-    return capability in _NEEDS_OWN_CODE and (covered_from is None or cuda < covered_from)
+    return capability in _NEVER_COVERED or cuda < _COVERED_FROM.get(capability, ())

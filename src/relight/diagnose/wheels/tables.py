@@ -17,7 +17,7 @@ def rows(table: str) -> tuple[dict[str, str], ...]:
 
 
 def numbers(text: str) -> Numbers:
-    """The leading numbers of a version: (2, 1, 0) for "2.1.0a0+git". Empty if there are none."""
+    """Return the leading numbers of a version: (2, 1, 0) for "2.1.0a0+git". Empty if there are none."""
     found = re.match(r"\d{1,9}(\.\d{1,9})*", text)
     return tuple(map(int, found[0].split("."))) if found else ()
 
@@ -27,11 +27,11 @@ def dotted(version: Numbers) -> str:
 
 
 def digits_as_version(digits: str) -> Numbers:
-    """The last digit is the minor: (12, 0) for sm_120, and (9, 2) for cu92."""
+    """Return (12, 0) for the digits of sm_120, and (9, 2) for those of cu92: the last digit is the minor."""
     return divmod(int(digits), 10)
 
 
 def cuda_of_tag(version: str) -> Numbers:
-    """The CUDA version that "2.6.0+cu124" or "cu124" names. Empty if it names none."""
+    """Return the CUDA version that "2.6.0+cu124" or "cu124" names. Empty if it names none."""
     found = re.search(r"(?:^|\+)cu(\d{2,3})(?!\d)", version)
     return digits_as_version(found[1]) if found else ()

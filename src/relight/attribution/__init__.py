@@ -1,0 +1,1 @@
+"""Naming the module, the line, the value and the sample behind an incident."""

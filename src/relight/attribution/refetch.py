@@ -1,0 +1,66 @@
+"""Loading samples a second time, without the script being able to tell."""
+
+import multiprocessing
+import random
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import torch
+from torch import Tensor
+
+from relight.loop.data.batches import Batch
+from relight.torch_utils.tree import Path, leaves_of
+
+_TIME_LIMIT_S = 10.0
+
+
+def count_in_each_sample(batch: Batch, paths: list[Path] | None, count: Callable[[Tensor], int]) -> list[int] | None:
+    """Collate each sample alone, and sum `count` over its tensors at `paths`, or over all of them.
+
+    Returns None if that fails or is slow.
+    """
+
+    def work() -> list[int]:
+        deadline, counts = time.monotonic() + _TIME_LIMIT_S, []
+        for sample in batch.samples or []:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            leaves = leaves_of(batch.fetcher.fetch([sample]))
+            counts.append(sum(count(leaves[path].cpu()) for path in paths or leaves))
+        return counts
+
+    with suppress(Exception):
+        # A dataset made for workers may open files on first use, which the next epoch's workers must not inherit.
+        return _in_a_fork(work) if batch.loader.from_workers else _keeping_random_state(work)
+    return None
+
+
+def _in_a_fork(work: Callable[[], list[int]]) -> list[int] | None:
+    """Return what `work` returns in a forked child, or None after the time limit. Raises EOFError if it fails."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def answer() -> None:
+        torch.set_num_threads(1)
+        with suppress(Exception):
+            sender.send(work())
+
+    with receiver:
+        with sender:
+            child = context.Process(target=answer, daemon=True)
+            child.start()
+        try:
+            return receiver.recv() if receiver.poll(_TIME_LIMIT_S) else None
+        finally:
+            child.kill()
+            child.join()
+
+
+def _keeping_random_state(work: Callable[[], list[int]]) -> list[int]:
+    with torch.random.fork_rng(devices=[]), ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            restore.callback(numpy_random.set_state, numpy_random.get_state())
+        return work()

@@ -1,0 +1,70 @@
+"""The errors and warnings by which torch, CUDA and nvidia-smi tell of a broken set-up."""
+
+NO_FABRIC_MANAGER = "Error 802: system not yet initialized"
+
+# Spaces and case are ignored, since terminals and web pages wrap text anywhere.
+_PHRASES = {
+    "driver-mismatch": (
+        "Driver/library version mismatch",
+        "system has unsupported display driver / cuda driver combination",
+        "forward compatibility was attempted on non supported HW",
+        "API mismatch: the client has the version",
+        NO_FABRIC_MANAGER,
+    ),
+    "cpu-only-build": ("Torch not compiled with CUDA enabled", "has no attribute '_cuda_setDevice'"),
+    "driver-too-old": (
+        "The NVIDIA driver on your system is too old",
+        "CUDA driver version is insufficient for CUDA runtime version",
+        "PTX was compiled with an unsupported toolchain",
+    ),
+    "no-kernel-image": (
+        "no kernel image is available",
+        "is not compatible with the current PyTorch installation",
+        "PyTorch no longer supports this GPU because it is too old",
+        "which requires CUDA_VERSION >=",
+        "does not include kernels for this GPU",
+        "the CCs this version of PyTorch was built for",
+        "CUDA error: invalid device function",
+        "HIP error: invalid device function",
+        "cuda runtime error (8) : invalid device function",
+        "hipErrorNoBinaryForGpu",
+    ),
+    "hardware-fault": (
+        "GPU has fallen off the bus",
+        "GPU is lost",
+        "uncorrectable ECC error encountered",
+        "Unable to determine the device handle for GPU",
+    ),
+    "no-gpu-visible": (
+        "No CUDA GPUs are available",
+        "No HIP GPUs are available",
+        "Found no NVIDIA driver on your system",
+        "no CUDA-capable device is detected",
+        "couldn't communicate with the NVIDIA driver",
+        "No devices were found",
+        "Failed to initialize NVML",
+        "nvidia-smi: command not found",
+        "nvidia-smi: not found",
+        "Command 'nvidia-smi' not found",
+        "'nvidia-smi' is not recognized",
+        "CUDA driver initialization failed",
+        "CUDA initialization: CUDA unknown error",
+    ),
+    "library-mismatch": (
+        "operator torchvision::nms does not exist",
+        "Couldn't load custom C++ ops",
+        "were compiled with different CUDA",
+    ),
+    "shared-memory-full": ("insufficient shared memory (shm)", "workers are out of shared memory"),
+}
+
+
+def symptoms_in(text: str) -> dict[str, str]:
+    """Return, for each cause that `text` shows, a sentence that quotes it."""
+    packed = _packed(text)
+    shown = {cause: [phrase for phrase in phrases if _packed(phrase) in packed] for cause, phrases in _PHRASES.items()}
+    return {cause: f'Reported: "{phrases[0]}".' for cause, phrases in shown.items() if phrases}
+
+
+def _packed(text: str) -> str:
+    return "".join(text.split()).lower()

@@ -1,0 +1,1 @@
+"""The gate: the check before each update."""

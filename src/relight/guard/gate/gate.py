@@ -1,0 +1,281 @@
+"""The gate: before each update it checks the window, and lets the update pass, skips it, or stops the run."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from relight.attribution.incidents import IncidentBuilder
+from relight.attribution.ranges import Number
+from relight.attribution.violation import OpContext, Violation
+from relight.guard.bounds import Bound
+from relight.guard.errors import error_for
+from relight.guard.gate.consensus import MaxSeverity, RankConsensus
+from relight.guard.gate.optimizers import SharedGradients
+from relight.guard.gate.rollback import Rollback
+from relight.guard.gate.skips import SkipBudget
+from relight.guard.gate.weight_check import WeightCheck
+from relight.guard.gate.window import AccumulationWindow, CheckResult
+from relight.incidents.advice import Advice, Need
+from relight.incidents.incident import Incident
+from relight.loop.data.batches import CandidateBatches
+from relight.loop.listener import LoopListener, Update, Verdict
+from relight.loop.tracker import LoopTracker, StepPhase
+from relight.record.policy import Policy
+from relight.torch_utils.callsite import current_site
+from relight.torch_utils.distributed import own_rank, world_size
+from relight.torch_utils.warn_once import WarnOnce
+
+SKIP_ADVICE = Advice.when(Need.SKIP, "To drop such batches and go on: {skip_command}")
+# What ranks tell each other. NaN gradients spread to every rank, so a cause that only its source can see ranks higher.
+_SEVERITIES = (
+    None,
+    "non-finite",
+    "non-finite",
+    "device-assert",
+    "probability-out-of-range",
+    "label-out-of-range",
+    "index-out-of-range",
+)
+_ONLY_GRADIENTS = 1
+_MAX_NAN_OVERFLOWS = 10
+_MAX_PENDING_CHECKS = 4096
+_NOTHING_FOUND = CheckResult()
+
+
+class Gate(LoopListener):
+    """Decides in `check` whether an update reaches the weights, from what the guarded ops have given to `record`.
+
+    Where no update follows, `flush` decides instead. It is a listener only to know of those moments.
+    """
+
+    def __init__(
+        self, policy: Policy, loop: LoopTracker, builder: IncidentBuilder, report: Callable[[Incident], object]
+    ) -> None:
+        self.policy = policy
+        self.weights = WeightCheck(loop, builder)
+        self.rollback = Rollback(loop)
+        self.consensus = RankConsensus(loop.models)
+        self.skips = SkipBudget()
+        self.gradients = SharedGradients(loop.models)
+        self._loop, self._builder, self._report = loop, builder, report
+        self._window = AccumulationWindow()
+        self._nan_overflows = 0  # updates in a row that a GradScaler has dropped for a NaN loss
+        self._warn_once = WarnOnce("The check before an update")
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+
+    def resume(self, skipped: int, holding_gradients: list[Optimizer]) -> None:
+        """Take up what a snapshot has recorded of the gate."""
+        self.skips.resume(skipped)
+        self.gradients.add_waiting(holding_gradients)
+
+    def check(self, update: Update) -> Verdict:
+        """Decide on an update whose gradients are ready. To skip it this clears them, and to stop the run it raises."""
+        self.gradients.note_update(update)
+        if update.begins_round:
+            self.skips.begin_round()
+            self.rollback.forget_gradients()
+            self.consensus.begin_round()
+        elif not self.skips.skipping and self._already_checked(update):
+            return Verdict(False, self._window.loss)
+        parameters, skipping = self.gradients.take_for_check(update), self.skips.skipping
+        result, incident = _NOTHING_FOUND, None
+        with self._warn_once:
+            result = self._window.close(update.passes, [] if skipping else parameters, with_weights=self.weights.due)
+        if not skipping:
+            # This rank answers the others whatever has happened above, and a lost connection is the script's error.
+            worst = self.consensus.worst(_severity(result, update.scaled), update.optimizer)
+            with self._warn_once:
+                incident = self._incident_of(result, parameters, update.scaled, worst)
+        if incident and incident.action == "warned":
+            self._report(incident)
+        elif incident or skipping:
+            self.rollback.clear_gradients(parameters)
+            self._undo_step()
+            if incident:
+                self._skip_or_stop(incident, update)
+        return Verdict(self.skips.skipping, self._window.loss)
+
+    def stop(self, incident: Incident) -> NoReturn:
+        """Report the incident, and raise it in the script."""
+        self.rollback.forget_gradients()  # A notebook lives on, and would keep them.
+        incident = replace(incident, action="stopped")
+        self._report(incident)
+        raise error_for(incident)
+
+    # Between updates
+
+    def record(self, context: OpContext, bound: Bound, value: Number | None = None) -> None:
+        """Have the next `check` or `flush` answer for an op's argument. `value` is given if it is known to be bad."""
+        self._window.pending.add(context, bound, value)
+
+    def flush_if_full(self) -> None:
+        """Read the recorded checks once they pile up, as in a long loop without an update. That may stop the run."""
+        if len(self._window.pending) > _MAX_PENDING_CHECKS and self._window.first_violation() and self.policy == "stop":
+            self.flush()
+
+    def note_loss_scale(self, scale: Tensor | None) -> None:
+        self._window.note_loss_scale(scale)
+
+    def on_backward(self, outputs: Sequence[Tensor]) -> None:
+        self.consensus.announce()
+        self.gradients.note_backward()
+        self._window.note_backward(outputs)
+
+    def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        self.flush()
+
+    def on_cell_end(self) -> None:
+        self._builder.forget_batch()
+
+    def pending_violation(self) -> Violation | None:
+        return self._window.first_violation()
+
+    def flush(self, *, at_end_of_cell: bool = False) -> None:
+        """Answer for a violation that no update will follow: stop, or under `skip` warn if it came from a batch."""
+        if (violation := self._window.first_violation()) is None:
+            return
+        self._window.defer_violation(violation)
+        incident = self._builder.of_violation(violation)
+        self._undo_step()
+        stops = self.policy == "stop" or not violation.context.batches.recent
+        if at_end_of_cell:
+            self.mark_reported(violation)
+        elif stops:  # A script that catches the error starts afresh.
+            self._window = AccumulationWindow()
+            self._loop.discard_gradients(also_by_hand=True)
+        if stops:
+            self.stop(incident)
+        incident = incident.with_details("No update followed, but what was computed from this batch is wrong.")
+        self._report(replace(incident, action="warned"))
+
+    def before_save(self) -> None:
+        """Keep what a bad batch has done out of a file that the script is about to write."""
+        if self.policy == "skip" and self._window.first_violation() and self._loop.phase is StepPhase.GRADS_PENDING:
+            self._undo_step()  # `check` will report it, when it skips the update.
+        else:
+            self.flush()
+
+    def mark_reported(self, violation: Violation) -> None:
+        """Mark a violation as reported, and clear the gradients computed from it.
+
+        If a later backward pass reaches the same graph, that update is refused too, so a notebook cannot train on it.
+        """
+        self._window.defer_violation(violation)
+        violation.context.site.release_modules()
+        if self._loop.phase is StepPhase.GRADS_PENDING:
+            for optimizer in self._loop.models.optimizers:
+                optimizer.zero_grad()
+            self._loop.discard_gradients()
+
+    # When the script has ended
+
+    def final_check(self) -> None:
+        """Raise if the script has ended on a violation that no update has seen, on NaN weights, or on no training."""
+        self.flush()
+        if self.skips.last and 0 < self._loop.step <= self.skips.count:
+            self.stop(
+                self.skips.last.with_details(f"All {self._loop.step} steps were skipped, so nothing was trained.")
+            )
+        if incident := self._last_check_of_weights():
+            self.stop(incident)
+
+    def recover(self, *, step_is_bad: bool, check_weights: bool) -> list[Incident]:
+        """Undo the step that an error has cut short, and return the incidents that may lie behind that error."""
+        incidents = []
+        with suppress(torch.AcceleratorError, torch.OutOfMemoryError):
+            if violation := self._window.take_violation():  # The value that was swapped in may have caused the error.
+                incidents.append(self._builder.of_violation(violation))
+            if violation or step_is_bad:
+                self._undo_step()
+            self.rollback.restore(only_non_finite=True)
+            if check_weights and (of_weights := self._last_check_of_weights()):
+                incidents.insert(0, of_weights)
+        return incidents
+
+    def _last_check_of_weights(self) -> Incident | None:
+        with WarnOnce("The last check of the weights"), suppress(torch.OutOfMemoryError):
+            return self.weights.check() if self._loop.step else None
+        return None
+
+    # The parts of `check`
+
+    def _already_checked(self, update: Update) -> bool:
+        # Ranks must agree on whether to ask each other, and only their backward passes are sure to be alike.
+        nothing_new = not update.passes and (self._window.is_empty or world_size() > 1)
+        return nothing_new and self.gradients.already_checked(update.optimizer)
+
+    def _incident_of(
+        self, result: CheckResult, parameters: list[Tensor], scaled: bool, worst: MaxSeverity | None
+    ) -> Incident | None:
+        overflowed = scaled and bool(result.non_finite)
+        nan_loss = result.loss is not None and math.isnan(result.loss)
+        self._nan_overflows = self._nan_overflows + 1 if overflowed and nan_loss else 0
+        own = _severity(result, scaled)
+        if result.weights_finite:
+            self.weights.note_finite()
+        elif (
+            (self.weights.due or own or nan_loss)
+            and not self.rollback.weights_moved
+            and (found := self.weights.check())
+        ):
+            return found
+        # The reduction has spread them, and no loss shows from where. One rank reports it for all.
+        from_anywhere = worst and worst.severity == _ONLY_GRADIENTS and worst.first_rank != worst.last_rank
+        if worst and (worst.severity > own or (from_anywhere and worst.first_rank != own_rank())):
+            cause, rank = str(_SEVERITIES[worst.severity]), worst.first_rank
+            summary = f"Rank {rank} has found a bad batch; its own message has the details."
+            return Incident(cause=cause, step=self._loop.step, rank=rank, summary=summary, from_peer=True)
+        if from_anywhere:
+            incident = self._non_finite(result, parameters, overflowed)
+            details = ["The gradients were summed over the ranks, so the batch of any of them may be the cause."]
+            return replace(incident, rank=None, samples=None, samples_exact=None, details=details)
+        if result.violation:
+            return self._builder.of_violation(result.violation)
+        if overflowed and self._nan_overflows != _MAX_NAN_OVERFLOWS:
+            return None
+        if result.loss is None and not result.non_finite:
+            return None
+        return self._non_finite(result, parameters, overflowed)
+
+    def _non_finite(self, result: CheckResult, parameters: list[Tensor], overflowed: bool) -> Incident:
+        likely = dict.fromkeys(batch for backward in reversed(result.passes) for batch in backward.batches.likely)
+        batches = CandidateBatches(tuple(likely), (), all(backward.batches.sure for backward in result.passes))
+        site = result.passes[0].site if result.passes else current_site()
+        total = sum(parameter.grad is not None for parameter in parameters)
+        incident = self._builder.of_non_finite(site, batches, result.loss, result.non_finite, total)
+        if overflowed:
+            incident = incident.with_details(
+                f"The GradScaler has dropped {self._nan_overflows} updates in a row; no scale cures a NaN loss."
+            )
+        return replace(incident, action="stopped" if result.non_finite and not overflowed else "warned")
+
+    def _undo_step(self) -> None:
+        with self._warn_once:
+            self.rollback.restore()
+
+    def _skip_or_stop(self, incident: Incident, update: Update) -> None:
+        if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
+            self.stop(incident)
+        if self.policy == "stop":
+            self.stop(incident.with_advice(SKIP_ADVICE))
+        refusal = self.skips.refusal(self._loop.step)
+        if world_size() > 1 and not self.consensus.groups(update.optimizer):
+            refusal = "The other ranks cannot be told to skip it too"
+        if refusal:
+            self.stop(incident.with_details(f"{refusal}, so the run stops instead of skipping."))
+        self.skips.skip(incident)
+        self._report(replace(incident, action="skipped"))
+
+
+def _severity(result: CheckResult, scaled: bool) -> int:
+    if result.violation:
+        return _SEVERITIES.index(result.violation.range.kind.cause)
+    return 0 if scaled or not result.non_finite else _ONLY_GRADIENTS + (result.loss is not None)

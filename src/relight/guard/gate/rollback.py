@@ -1,0 +1,198 @@
+"""Undoing what a bad step did before the gate could see it."""
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from relight.loop.listener import LoopListener
+from relight.loop.tracker import LoopTracker, StepPhase
+from relight.torch_utils import compat
+from relight.torch_utils.finite import finiteness
+from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.warn_once import WarnOnce
+
+# Batch norm's statistics change unannounced, so small buffers are always copied. A large one is mostly a constant
+# mask or table, and is copied once it has been seen to change.
+_SMALL_BYTES = 1 << 20
+
+
+class _Buffers:
+    """The buffers of one model, and a copy of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = [slot for module in model.modules() for slot in compat.buffer_slots(module)]
+        self._first_parameter = next(model.parameters(), None)
+        self._version_at_copy = 0
+        self._seen: list[tuple[int, type]] = []
+        self._large_versions: dict[int, int] = {}
+        self._changing: set[int] = set()
+        self._copies: dict[int, Tensor] = {}
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
+
+    def save(self) -> None:
+        buffers = self._buffers()
+        newly_changing = {
+            position
+            for position, version in self._large_versions.items()
+            if (buffer := buffers[position]) is not None and compat.version(buffer) != version
+        }
+        self._changing |= newly_changing
+        seen = [(id(buffer), type(buffer)) for buffer in buffers]  # A lazy buffer changes only its type.
+        try:
+            if newly_changing or seen != self._seen:
+                self._allocate(buffers)
+            for copies, originals in self._groups:
+                compat.copy_all(copies, originals)
+        except RuntimeError:  # A buffer was resized in place.
+            self._allocate(buffers)
+        self._seen, self._version_at_copy = seen, self._weights_version()
+
+    def restore(self, *, weights_moved: bool, only_non_finite: bool) -> None:
+        # Other weights than at the copy mean that the script has loaded or trained since, and so has newer buffers.
+        outdated = self._weights_version() != self._version_at_copy and not weights_moved
+        buffers = self._buffers()
+        for position, copy in self._copies.items():
+            buffer, is_saved = buffers[position], self._slots[position][2]
+            if buffer is None or buffer.shape != copy.shape:
+                continue
+            # A buffer that is not persistent is mostly a cache, which has to match its module's other attributes.
+            if (is_saved and not outdated and not only_non_finite) or (not finiteness(buffer) and finiteness(copy)):
+                buffer.data.copy_(copy)  # Through `.data`, so that a graph that is still needed stays valid.
+
+    def _buffers(self) -> list[Tensor | None]:
+        return [owner[name] if name in owner else None for owner, name, _ in self._slots]  # noqa: SIM401 (TorchScript)
+
+    def _weights_version(self) -> int:
+        return 0 if self._first_parameter is None else compat.version(self._first_parameter)
+
+    def _allocate(self, buffers: list[Tensor | None]) -> None:
+        self._copies, self._large_versions = {}, {}
+        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for position, buffer in enumerate(buffers):
+            if type(buffer) is not Tensor or buffer.layout != torch.strided or buffer.is_meta:
+                continue
+            if buffer.nbytes > _SMALL_BYTES and position not in self._changing:
+                self._large_versions[position] = compat.version(buffer)
+                continue
+            copies, originals = groups[buffer.device, buffer.dtype]
+            copies.append(self._copies.setdefault(position, buffer.clone()))
+            originals.append(buffer)
+        self._groups = list(groups.values())
+
+
+class BufferBackup:
+    """The models' buffers as they were before the step. A forward pass changes them before the gate's check."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakKeyDictionary[nn.Module, _Buffers] = weakref.WeakKeyDictionary()
+
+    def save(self, models: list[nn.Module], *, only_new: bool = False) -> None:
+        for model in models:
+            new = model not in self._models
+            if new:
+                self._models[model] = _Buffers(model)
+            if new or not only_new:
+                with torch.no_grad():
+                    self._models[model].save()
+
+    @torch.no_grad()
+    def restore(self, *, weights_moved: bool = False, only_non_finite: bool = False) -> None:
+        """Put the copies back. `weights_moved` says that the bad step itself has changed the weights."""
+        for buffers in list(self._models.values()):
+            buffers.restore(weights_moved=weights_moved, only_non_finite=only_non_finite)
+
+
+class _OptimizerBackup:
+    """The weights and state before a step of L-BFGS, which moves them between its calls of the closure."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._weights = [(parameter, parameter.detach().clone()) for parameter in parameters_of(optimizer)]
+        self._state = {
+            parameter: {name: _copied(value) for name, value in state.items()}
+            for parameter, state in optimizer.state.items()
+        }
+
+    def restore(self) -> None:
+        for parameter, weights in self._weights:
+            parameter.data.copy_(weights)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
+
+
+def _copied(value: Any) -> Any:
+    """Copy one value of the state. The history is a list of tensors that never change, so only the list is copied."""
+    return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+
+
+class Rollback(LoopListener):
+    """Keeps what is needed to undo the present step: the buffers, the state of L-BFGS, and cleared gradients."""
+
+    def __init__(self, loop: LoopTracker) -> None:
+        self._loop = loop
+        self._buffers = BufferBackup()
+        self._optimizer: _OptimizerBackup | None = None
+        self._cleared: list[tuple[Tensor, Tensor]] = []
+        self._steps_share_batches = False
+        self._warn_once = WarnOnce("Keeping a copy of the models' buffers")
+
+    @property
+    def weights_moved(self) -> bool:
+        """Whether L-BFGS has changed the weights in a step that is yet to be checked."""
+        return self._optimizer is not None
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self._save_buffers(only_new=True)
+
+    def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        if torch.is_grad_enabled():
+            self._save_buffers()
+
+    def on_update(self, optimizer: Optimizer) -> None:
+        self._optimizer = None
+        if self._cleared:
+            self._give_zeros_back(optimizer)
+        # With a loader the copy is made at the next batch, and so keeps what the script does to buffers in between.
+        self._steps_share_batches |= not self._loop.batch_driven
+        if self._steps_share_batches or self._loop.step == 1:
+            self._save_buffers()
+
+    def on_cell_end(self) -> None:
+        if self._loop.phase is StepPhase.IDLE:
+            self._save_buffers()
+
+    def back_up(self, optimizer: Optimizer) -> None:
+        """Copy the weights and state of an optimizer that changes them before the gate's check."""
+        self._optimizer = _OptimizerBackup(optimizer)
+
+    def clear_gradients(self, parameters: list[Tensor]) -> None:
+        """Take the gradients away, so that the optimizer leaves these parameters and their state alone."""
+        self._cleared += [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+        for parameter in parameters:
+            parameter.grad = None
+
+    def forget_gradients(self) -> None:
+        self._cleared = []
+
+    def restore(self, *, only_non_finite: bool = False) -> None:
+        """Put back the buffers, or only those that have turned NaN, and whatever L-BFGS has moved."""
+        self._buffers.restore(weights_moved=self.weights_moved, only_non_finite=only_non_finite)
+        if self._optimizer:
+            self._optimizer.restore()
+            self._optimizer = None
+
+    def _save_buffers(self, *, only_new: bool = False) -> None:
+        with self._warn_once:
+            self._buffers.save(self._loop.models.with_buffers(), only_new=only_new)
+
+    def _give_zeros_back(self, optimizer: Optimizer) -> None:
+        """Give a skipped step gradients of zero: a script may log them after the step, and would trip over None."""
+        own = set(map(id, parameters_of(optimizer)))
+        for parameter, gradient in self._cleared:
+            if id(parameter) in own:
+                parameter.grad = gradient.detach().zero_()
+        self._cleared = [pair for pair in self._cleared if id(pair[0]) not in own]

@@ -1,0 +1,102 @@
+"""The accumulation window: what the guarded ops have recorded since the last update, and its check in one sync."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from relight.attribution.ranges import Number
+from relight.attribution.violation import Violation
+from relight.guard.gate.pending_checks import PendingChecks
+from relight.loop.listener import BackwardPass
+from relight.torch_utils import compat, finite
+from relight.torch_utils.autograd_graph import nodes_from
+from relight.torch_utils.modules import has_values
+
+_MAX_DEFERRED = 4096
+
+
+@dataclass(slots=True, kw_only=True)
+class CheckResult:
+    """What the check of a window has found. All is well if the first three fields are empty."""
+
+    violation: Violation | None = None
+    loss: Number | None = None  # the first that is not finite
+    non_finite: list[Tensor] = field(default_factory=list)  # parameters whose gradients are not finite
+    passes: list[BackwardPass] = field(default_factory=list)  # those with such a loss if there are any, else all
+    weights_finite: bool = False  # only if they were looked at
+
+
+class AccumulationWindow:
+    """Holds the pending checks of one update. Only the gate uses it."""
+
+    def __init__(self) -> None:
+        self.pending = PendingChecks()
+        self.loss = math.nan  # of the window that was closed last: the sum over its backward passes
+        self._violation: Violation | None = None  # one that was read early, and that the next update must answer for
+        self._loss_scale: Tensor | None = None
+        self._deferred: list[tuple[Violation, range]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.pending or self._violation)
+
+    def note_loss_scale(self, scale: Tensor | None) -> None:
+        self._loss_scale = scale
+
+    def note_backward(self, outputs: Sequence[Tensor]) -> None:
+        """Bring back a deferred violation if this backward pass reaches what was computed from it."""
+        if self._deferred and self._violation is None:
+            seen: set[Node] = set()
+            nodes = [compat.node_number(node) for output in outputs for node in nodes_from(output.grad_fn, seen)]
+            reached = (violation for violation, span in self._deferred if any(node in span for node in nodes))
+            self._violation = next(reached, None)
+
+    def first_violation(self) -> Violation | None:
+        """Read the pending checks, and return the window's first violation. Costs a sync if any are on a device."""
+        violation, _ = self.pending.flush()
+        self._violation = self._violation or violation
+        return self._violation
+
+    def take_violation(self) -> Violation | None:
+        violation, self._violation = self.first_violation(), None
+        return violation
+
+    def defer_violation(self, violation: Violation) -> None:
+        """Set aside a violation that no gradient holds yet. It counts again if a backward pass reaches back to it."""
+        nodes = range(violation.context.first_node, compat.next_node_number())
+        self._violation, self._deferred = None, [*self._deferred[-_MAX_DEFERRED:], (violation, nodes)]
+
+    def close(self, passes: list[BackwardPass], parameters: list[Tensor], *, with_weights: bool) -> CheckResult:
+        """Check the ops, the losses and the gradients, with one sync if all is well, and start the next window."""
+        early, scale = self._violation, 1.0 if self._loss_scale is None else self._loss_scale
+        self._violation, self._loss_scale, self._deferred = None, None, []
+        losses = [loss for backward in passes for loss in backward.losses]
+        with torch.set_grad_enabled(False):
+            totals = finite.totals([gradient for parameter in parameters if (gradient := parameter.grad) is not None])
+            weights = finite.totals(filter(has_values, parameters)) if with_weights else []
+            violation, (factor, *numbers) = self.pending.flush([scale, *losses, *totals, *weights])
+        of_losses, of_totals = numbers[: len(losses)], numbers[len(losses) :][: len(totals)]
+        self.loss = sum(of_losses) / factor if losses and factor else math.nan
+        weights_finite = with_weights and all(map(math.isfinite, numbers[-len(weights) :]))
+        if early or violation:
+            return CheckResult(violation=early or violation, weights_finite=weights_finite)
+        if all(map(math.isfinite, numbers)):
+            return CheckResult(passes=passes, weights_finite=weights_finite)
+        owners = [backward for backward in passes for _ in backward.losses]
+        bad = [(backward, loss) for backward, loss in zip(owners, of_losses, strict=True) if not math.isfinite(loss)]
+        return CheckResult(
+            loss=bad[0][1] if bad else None,
+            non_finite=[] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters),
+            passes=[backward for backward, _ in bad] or passes,
+            weights_finite=weights_finite,
+        )
+
+
+def _with_non_finite_gradient(parameters: list[Tensor]) -> list[Tensor]:
+    pairs = [(parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None]
+    are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
+    return [parameter for (parameter, _), is_finite in zip(pairs, are_finite, strict=True) if not is_finite]

@@ -1,0 +1,1 @@
+"""The guarded ops: kernels that keep bad values from the real ones."""

@@ -1,0 +1,186 @@
+"""The guard itself: a kernel in front of each op in the table, which keeps bad values from the real one."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from relight.attribution.incidents import IncidentBuilder
+from relight.attribution.ranges import Number
+from relight.attribution.violation import OpContext, Violation
+from relight.guard.bounds import Bound
+from relight.guard.errors import add_facts
+from relight.guard.gate.gate import SKIP_ADVICE, Gate
+from relight.guard.ops.rules import Rule
+from relight.guard.ops.step_heuristic import StepHeuristic
+from relight.guard.ops.table import TABLE
+from relight.incidents.incident import Incident
+from relight.loop.listener import LoopListener
+from relight.loop.tracker import LoopTracker
+from relight.torch_utils import compat, cuda
+from relight.torch_utils.callsite import current_site
+from relight.torch_utils.compat import DeviceKind, Interception, Keys, Op
+from relight.torch_utils.warn_once import WarnOnce
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class CpuError(NamedTuple):
+    """What the guard knows of an exception that a CPU kernel has raised by itself."""
+
+    incident: Incident
+    in_training_step: bool
+
+
+class _ReentryFlag(threading.local):
+    """Whether this thread is inside a guarded op already: embedding calls index_select, which may call gather."""
+
+    guarded = False
+
+
+class OpGuard(LoopListener):
+    """Registers the kernels, and holds what they share."""
+
+    def __init__(self, loop: LoopTracker, gate: Gate, builder: IncidentBuilder) -> None:
+        self.loop, self.gate, self.builder = loop, gate, builder
+        self.heuristic = StepHeuristic(loop)
+        self.reentry, self.warn_once = _ReentryFlag(), WarnOnce("The check of an op's arguments")
+        self.last_cpu_error: CpuError | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(compat.destroy, library)
+        for row in TABLE:
+            for name in row.ops.split():
+                for op in compat.overloads(name, row.only):
+                    for point in compat.interception_points(op):
+                        library.impl(op, _Kernel(name, op, row.rules, point, self).run, point.key, with_keyset=True)
+
+    def on_cell_end(self) -> None:
+        self.last_cpu_error = None
+
+    def explain_cpu_error(self, error: Exception, violation: Violation) -> None:
+        """Add the module, the value and the sample to the CPU kernel's own exception."""
+        incident = self.builder.of_violation(violation)
+        in_step = incident.phase != "data" and self.heuristic.in_training_step(self.gate.policy)
+        if in_step and self.gate.policy == "stop":
+            incident = incident.with_advice(SKIP_ADVICE)
+        add_facts(error, incident)
+        self.last_cpu_error = CpuError(incident, in_step)
+
+
+class _Kernel:
+    """Guards one overload of one op, at one dispatch key."""
+
+    def __init__(self, name: str, op: Op, rules: tuple[Rule, ...], point: Interception, guard: OpGuard) -> None:
+        self._name, self._rules, self._carry_on, self._keys_left = name, rules, point.carry_on, point.keys_left
+        self._routes: dict[int, tuple[Keys, bool, bool]] = {}  # Each operation on a set of keys takes microseconds.
+        self._guard, self._loop, self._gate = guard, guard.loop, guard.gate
+        self._names, self._defaults, self._written = compat.signature(op)
+
+    @compat.dynamo_skip
+    def run(self, keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
+        if (raw := keys.raw_repr()) not in self._routes:
+            device = compat.device_kind(keys)
+            self._routes[raw] = keys & self._keys_left, device is DeviceKind.CPU, device is DeviceKind.ELSEWHERE
+        reentry, (keys, on_cpu, elsewhere) = self._guard.reentry, self._routes[raw]
+        if elsewhere or reentry.guarded:
+            return self._carry_on(keys, *args, **kwargs)
+        reentry.guarded = True
+        try:
+            # Autograd's in-place ops fill new gradients.
+            may_write_state = bool(self._written) and not compat.in_backward()
+            if on_cpu and self._gate.policy == "stop" and not may_write_state:
+                return self._run_on_cpu(keys, args, kwargs)
+            with compat.no_torch_function():
+                return self._run_checked(keys, args, kwargs, may_write_state, on_cpu=on_cpu)
+        finally:
+            reentry.guarded = False
+
+    def _run_on_cpu(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
+        """Run the op unchecked. The CPU kernel raises by itself, and the guard only adds what it knows."""
+        try:
+            return self._carry_on(keys, *args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            with self._guard.warn_once, compat.no_torch_function():
+                if bad := _first_bad(self._bounds(args, kwargs)):
+                    self._guard.explain_cpu_error(error, self._violation(*bad))
+            raise
+
+    def _run_checked(self, keys: Keys, args: Args, kwargs: Kwargs, may_write_state: bool, *, on_cpu: bool) -> Any:
+        if not on_cpu and cuda.is_capturing():
+            return self._carry_on(keys, *args, **kwargs)
+        if may_write_state and self._writes_state(args, kwargs):
+            return self._run_on_state(keys, args, kwargs, on_cpu=on_cpu)
+        # A dataset may rely on catching an IndexError, as it can in a worker.
+        if on_cpu and (self._gate.policy == "stop" or self._loop.batches.fetching or not self._in_training_step()):
+            return self._run_on_cpu(keys, args, kwargs)
+        bounds = self._bounds(args, kwargs)
+        can_swap = all(bound.range.low <= bound.range.high for bound in bounds)
+        if can_swap and (on_cpu or self._in_training_step()):
+            self._gate.flush_if_full()
+            with self._guard.warn_once:
+                args = self._repaired(args, bounds)
+        elif on_cpu:
+            return self._run_on_cpu(keys, args, kwargs)
+        elif bad := _first_bad(bounds):
+            self._gate.stop(self._guard.builder.of_violation(self._violation(*bad)))
+        return self._carry_on(keys, *args, **kwargs)
+
+    def _run_on_state(self, keys: Keys, args: Args, kwargs: Kwargs, *, on_cpu: bool) -> Any:
+        """Check at once an op that writes to a parameter or a buffer: no later verdict could take that back."""
+        if (bad := _first_bad(self._bounds(args, kwargs))) is None:
+            return self._carry_on(keys, *args, **kwargs)
+        violation = self._violation(*bad)
+        modules = violation.context.site.modules
+        in_model = bool(modules) and modules[0].training
+        if self._gate.policy == "skip" and self._written == ["self"] and (in_model or self._in_training_step()):
+            self._gate.record(violation.context, *bad)
+            return args[0]
+        if on_cpu and self._written == ["self"]:  # For torch's own exception, without its half-done write.
+            self._run_on_cpu(keys, (args[0].clone(), *args[1:]), kwargs)
+        return self._gate.stop(self._guard.builder.of_violation(violation))
+
+    def _in_training_step(self) -> bool:
+        return self._guard.heuristic.in_training_step(self._gate.policy)
+
+    def _writes_state(self, args: Args, kwargs: Kwargs) -> bool:
+        targets = [args[0] if name == "self" else kwargs[name] for name in self._written]
+        return any(self._loop.models.holds_state(target, self._loop.step) for target in targets)
+
+    def _bounds(self, args: Args, kwargs: Kwargs) -> list[Bound]:
+        call = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
+        try:
+            return [bound for rule in self._rules for bound in rule(call)]
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except (IndexError, RuntimeError):
+            return []  # A wrong dimension or shape, which the op is about to put in its own words.
+
+    def _context(self) -> OpContext:
+        site = current_site()
+        if compat.in_backward():
+            site.phase = "backward"
+        batches = self._loop.batches.candidates()
+        return OpContext(self._name, site, self._loop.step, batches, compat.next_node_number() - 1)
+
+    def _violation(self, bound: Bound, value: Number) -> Violation:
+        return Violation(self._context(), bound.range, value, bound.values)
+
+    def _repaired(self, args: Args, bounds: list[Bound]) -> Args:
+        """Give the bounds to the gate, and return the arguments with harmless values in the place of any bad ones."""
+        context, swapped = None, list(args)
+        for bound in bounds:
+            value = bound.bad_value() if bound.values.is_cpu else None  # Reading a device's values would sync.
+            if value is not None or not bound.values.is_cpu:
+                self._gate.record(context := context or self._context(), bound, value)
+                position = self._names.index(bound.argument)
+                swapped[position] = bound.repair(swapped[position])
+        return tuple(swapped)
+
+
+def _first_bad(bounds: list[Bound]) -> tuple[Bound, Number] | None:
+    """Return the first bound that is broken, with its worst value. Costs a sync for values on a device."""
+    return next(((bound, value) for bound in bounds if (value := bound.bad_value()) is not None), None)

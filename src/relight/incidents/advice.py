@@ -1,0 +1,44 @@
+"""Advice that holds only for some runs, and the selection of what holds for this one."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Need(enum.Enum):
+    """What must be true of a run for a piece of advice to help."""
+
+    REPLAY = enum.auto()  # `relight replay` accepts the run
+    SKIP = enum.auto()  # bad batches can be skipped; the text has a place for `{skip_command}`
+    NO_RELIGHT = enum.auto()  # the run was not protected, and only its log is known
+
+
+class Advice(str):
+    """A next step that has a condition. Advice without one is a plain string."""
+
+    need: Need
+
+    @classmethod
+    def when(cls, need: Need, text: str) -> "Advice":
+        advice = cls(text)
+        advice.need = need
+        return advice
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext:
+    """The facts about a protected run that decide which advice applies."""
+
+    can_replay: bool
+    skip_command: str | None  # how the user would switch skipping on
+
+    def select(self, advice: Sequence[str]) -> list[str]:
+        """Return the advice that applies, as plain text."""
+        selected = []
+        for text in advice:
+            need = text.need if isinstance(text, Advice) else None
+            if need is Need.SKIP and self.skip_command:
+                selected.append(text.format(skip_command=self.skip_command))
+            elif need is None or (need is Need.REPLAY and self.can_replay):
+                selected.append(str(text))
+        return selected

@@ -1,0 +1,1 @@
+"""The catalogue of causes, one module for each subject."""

@@ -1,0 +1,79 @@
+"""What a row of the catalogue holds."""
+
+import enum
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from relight.incidents.causes.phrases import Phrase, normalize, phrases_of
+
+# The reach of `near` and of `unless`, in letters and digits before and after the match.
+_NEAR = (2500, 600)
+_UNLESS = (200, 60)
+
+
+class Confidence(enum.Enum):
+    """How surely a pattern shows its cause."""
+
+    SURE = enum.auto()  # the message has this one meaning
+    LIKELY = enum.auto()  # it usually means this
+    WEAK = enum.auto()  # it follows from many failures, so it counts only when the log shows nothing else
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Messages that show a cause, and the conditions under which they count."""
+
+    confidence: Confidence
+    templates: tuple[str, ...]  # see `phrases_of`
+    line: str = ""  # a regular expression that the line must match too, where signs or word boundaries matter
+    near: str = ""  # "a|b": one of these must stand in the traceback above, or just below
+    unless: str = ""  # "a|b": none of these may stand right beside it
+    in_warnings: bool = False  # it counts in a warning too
+    note: str = ""  # what it means, or why it is a guess
+
+    @functools.cached_property
+    def phrases(self) -> list[Phrase]:
+        return [phrase for template in self.templates for phrase in phrases_of(template)]
+
+    def fits(self, match: re.Match[bytes], line: str) -> bool:
+        """Return whether a match of one of the phrases, which begins on `line`, meets the conditions."""
+        return (
+            (not self.line or re.search(self.line, line) is not None)
+            and (not self.near or _beside(match, self.near, *_NEAR))
+            and not (self.unless and _beside(match, self.unless, *_UNLESS))
+        )
+
+
+def _beside(match: re.Match[bytes], words: str, before: int, after: int) -> bool:
+    around = match.string[max(0, match.start() - before) : match.end() + after]
+    return any(normalize(word) in around for word in words.split("|"))
+
+
+def _pattern(confidence: Confidence, *templates: str, **conditions: Any) -> Pattern:
+    return Pattern(confidence, templates, **conditions)
+
+
+# The rows write their patterns as sure("template", ..., near="...").
+sure = functools.partial(_pattern, Confidence.SURE)
+likely = functools.partial(_pattern, Confidence.LIKELY)
+weak = functools.partial(_pattern, Confidence.WEAK)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """One kind of failure: how to recognise it, what to advise, and how relight treats it."""
+
+    name: str
+    title: str
+    patterns: tuple[Pattern, ...] = ()
+    advice: tuple[str, ...] = ()
+    follows: tuple[str, ...] = ()  # causes that explain this one, wherever in the log they stand
+    secondary: bool = False  # any earlier failure can bring it about
+    bystander: bool = False  # the rank that prints it is not the one at fault
+    asynchronous: bool = False  # on a GPU it surfaces at a later call than the one that failed
+    unlocated: bool = False  # the device names neither the op nor the value, so the batch may be at fault
+    retryable: bool = False  # it comes from the machine or the network, so a restart may get past it
+    from_peer: bool = False  # in a protected run it only follows from what another rank did
+    out_of_memory: bool = False

@@ -1,0 +1,228 @@
+"""Causes in the values that a kernel was given."""
+
+from relight.incidents.advice import Advice, Need
+from relight.incidents.causes.schema import Cause, likely, sure, weak
+
+_GUARD = Advice.when(
+    Need.NO_RELIGHT,
+    "`relight run SCRIPT` stops before the bad value reaches the GPU, and names the module, value and sample.",
+)
+_BLOCKING = "Run again with CUDA_LAUNCH_BLOCKING=1, so that the traceback ends at the op that failed."
+_SETTLE = "Restart the process or the notebook's kernel: after this error every CUDA call fails."
+
+ROWS = (
+    Cause(
+        name="label-out-of-range",
+        title="label out of range",
+        patterns=(
+            sure(
+                "Target # is out of bounds",
+                "{t|cur_target} >= 0 && {t|cur_target} < n_classes",
+                "target{_k|} >= 0 && target{_k|} < dim",
+                "target index is out of bounds",
+                "{target out|'target' is out} of range",
+            ),
+            likely(
+                "ClassNLLCriterion...{Assertion|thread: [#}",
+                "nll_loss{|2d}_{forward|backward}_*kernel...{Assertion|thread: [#}",
+                note="The assert is in the kernel of the loss, which checks only the labels.",
+            ),
+        ),
+        advice=(
+            "Labels must run from 0 to the number of classes less one, or equal the loss's ignore_index.",
+            "Compare labels.min() and labels.max() with the width of the last layer; masks often mark void as 255.",
+        ),
+        asynchronous=True,
+    ),
+    Cause(
+        name="index-out-of-range",
+        title="index out of range",
+        patterns=(
+            sure(
+                "index out of range in self",
+                "index out of range: Tried to access index",
+                "index out of range at ...THTensor",
+                "index # is out of bounds for dim",
+                "index is out of bounds for dimension",
+                "index # is out of {bounds|range} for tensor",
+                "index # out of range for tensor of size",
+                "out of range: tried to access index # on a tensor",
+                "Invalid index in {gather|scatter}",
+                "Index {#|} is out of bounds: #",
+                "Found an invalid max index",
+                "Class values must be {smaller than num_classes|non-negative}",
+                "srcIndex < srcSelectDimSize",
+                "dstIndex < *dst{Add|Copy|Fill}DimSize",
+                "indexValue >= 0 && indexValue <",
+                "idx_dim >= 0 && idx_dim < index_size",
+                "ind >= 0 && ind < ind_dim_size",
+                "-sizes[i] <= index && index < sizes[i]",
+                "index >= -sizes[i] && index < sizes[i]",
+                "idx >= {0|-self_dim_size} && idx < self_dim_size",
+                "idx < numel && idx >= -numel",
+                "dst_row >= 0 && dst_row < num_weights",
+                "{maxind|index} >= 0 && {maxind|index} < outputImageSize",
+                "Invalid input index in EmbeddingBag",
+                "Index # of input takes value # which is not in the valid range",
+                "embedding_bag: Expected idx >= 0 && idx < num_embeddings",
+                "{kernel|scatter add|scatter reduce|embedding_renorm_|index_copy_} index out of bounds",
+                "index out of bounds{` failed|: 0 <=}",
+                "{Assertion|IndexError|RuntimeError} index out of bounds",
+                "Index out of bounds in check_bounds",
+            ),
+            likely(
+                "{IndexKernel|Indexing|ScatterGatherKernel|THCTensorIndex|THCTensorScatterGather}.cu:#...thread: [#",
+                "{indexSelectLargeIndex|indexSelectSmallIndex|vectorized_gather_kernel}...thread: [#",
+                note="The assert is in a kernel that checks indices; its text is missing.",
+            ),
+        ),
+        advice=(
+            "Compare the largest and smallest index with the size of what it indexes.",
+            "For an embedding, look for tokens added without resizing it, and for sequences that are too long.",
+        ),
+        asynchronous=True,
+    ),
+    Cause(
+        name="probability-out-of-range",
+        title="probability out of range",
+        patterns=(
+            sure(
+                "all elements of {input|target} should be between 0 and 1",
+                "{input|target}_val >= zero && {input|target}_val <= one",
+                "Assertion {input|target|x} >= 0. && {input|target|x} <= 1.",
+                "input value should be between 0~1",
+                "probability tensor contains either",
+                "invalid multinomial distribution",
+                "cumdist[size - 1] > ",
+                "Assertion `!(val < zero)`",
+                "Assertion `{val|sum} {>=|>} {zero|accZero}`",
+                "THCNumerics<*>::{ge|gt}({val|sum}, {zero|accZero})",
+                "{sampleMultinomial|renormRowsL1|MultinomialKernel|BCECriterion}...Assertion",
+                "0 <= p# && p# <= 1",
+                "Expected p_in >= 0 && p_in <= 1",
+                "bernoulli_ expects p to be in",
+                "invalid Poisson rate",
+                "dropout probability has to be between 0 and 1",
+            ),
+            likely(
+                "to satisfy the constraint {Simplex|Interval(lower_bound=0}",
+                near="parameter probs",
+                unless="invalid values: tensor(nan",
+            ),
+        ),
+        advice=(
+            "Probabilities must lie between 0 and 1, and not be NaN: look for logits passed in their place.",
+            "If they come from a sigmoid or softmax, the model's output was already NaN: check it with isfinite().",
+        ),
+        asynchronous=True,
+    ),
+    Cause(
+        name="device-assert",
+        title="device-side assert",
+        patterns=(
+            sure(
+                "device-side assert triggered",
+                "{cudaErrorAssert|CUDA_ERROR_ASSERT|hipErrorAssert}",
+                "cuda runtime error ({59|710})",
+                in_warnings=True,
+                note="The log does not name a check that relight knows. Most often an index or label is out of range.",
+            ),
+            sure("Device-side assertion ...failed", unless="enable device-side assertions"),
+            sure("block: [#], thread: [#] Assertion", note="A kernel's own check failed: its text says which."),
+            likely(
+                "HSA_STATUS_ERROR_EXCEPTION",
+                note="On ROCm a failed assert in a kernel ends like this, without the assert's text.",
+            ),
+        ),
+        advice=(_GUARD, _BLOCKING, _SETTLE),
+        follows=("label-out-of-range", "index-out-of-range", "probability-out-of-range"),
+        asynchronous=True,
+        unlocated=True,
+    ),
+    Cause(
+        name="illegal-memory-access",
+        title="illegal memory access",
+        patterns=(
+            sure(
+                "illegal memory access",
+                "{cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS|hipErrorIllegalAddress}",
+                "{cudaErrorMisalignedAddress|CUDA_ERROR_MISALIGNED_ADDRESS}",
+                "{CUDA|HIP} *misaligned address",
+                "cuda runtime error ({77|700|74|716})",
+                "Memory access fault by GPU",
+                "HSA_STATUS_ERROR_MEMORY_{APERTURE_VIOLATION|FAULT}",
+                "Invalid __{global|shared}__ {read|write} of size",
+                "Warp {Illegal|Out of range|Misaligned} Address",
+                in_warnings=True,
+            ),
+            likely(
+                "unspecified launch failure",
+                "an illegal instruction was encountered",
+                note="A kernel crashed. A bad address is the usual reason; a failing GPU is another.",
+            ),
+            likely("NVRM: Xid", line=r"Xid \([^)]*\): (13|31)\b", note="Xid 13 and 31 usually come from a program."),
+        ),
+        advice=(
+            _BLOCKING,
+            "Suspect custom kernels and extensions first; compute-sanitizer names the access.",
+            "If it strikes at random places, and only on one GPU, look for Xid errors in `dmesg`.",
+        ),
+        follows=("hardware-fault",),
+        asynchronous=True,
+        unlocated=True,
+    ),
+    Cause(
+        name="non-finite",
+        title="NaN or infinity",
+        patterns=(
+            sure(
+                "returned nan values in its",
+                "Function '*' returned nan values",
+                "gradients from `parameters` is non-finite",
+                "Loss became infinite or NaN",
+                "Minimum loss scale reached",
+                "loss scale already at minimum",
+                "loss is {nan|inf|infinite|-inf}, {stopping|stop|exiting|aborting}",
+                "non-finite loss, ending training",
+                "gradients are Nan/Inf",
+                "found {NaN|Inf} in local {grad norm|forward loss}",
+                "{boxes or scores|input|matrix|array|tensor|output} contain{|s|ed} {NaN|non-finite|infinite or NaN}",
+                "must not contain infs or NaNs",
+                "matrix contains invalid numeric entries",
+                "Training has diverged",
+                "loss become infinite or NaN",
+                "cannot convert float {NaN|infinity} to integer",
+                "A tensor with {all|} NaNs was produced",
+                "found invalid values: {Parameter containing:|} tensor(nan",
+                "found invalid values: tensor(*nan",
+                unless="probability tensor",
+            ),
+            sure(
+                "{nan|non-finite|not finite}",
+                line=r"(Error|Exception): (?!.*probab).{0,80}\b(?i:nans?|no[nt].finite)\b",
+            ),
+            likely(
+                "to satisfy the constraint Real{()|Vector}",
+                "to satisfy the constraint IndependentConstraint(Real()",
+                "Expected parameter {loc|logits} ({Tensor|Parameter} of shape",
+                "The parameter {loc|logits|scale} has invalid values",
+                note="A distribution rejects a parameter like this when it is NaN.",
+            ),
+            weak(
+                "loss{|es|_total|_value|_avg} {|is|was|became|tensor} nan",
+                "{NaN|non-finite} {loss|detected|in loss}",
+                line=r"(?i)loss\w{0,20}\W{1,6}(is |was |became |tensor\()?nan\b"
+                r"|\b(nan|non-finite) (in )?(loss\b|detected)",
+                unless="no nan|skip|check|filter|stop_on|terminate_on|abort_on|false",
+                in_warnings=True,
+                note="The loss is NaN, and the log does not show it recovering.",
+            ),
+            likely("ZeroDivisionError", near="apex/amp", note="Apex's loss scale reached zero: every step overflowed."),
+            weak("NaN or Inf found in input tensor", in_warnings=True, note="A value sent to TensorBoard is NaN."),
+        ),
+        advice=(
+            "torch.autograd.set_detect_anomaly(True) names the op whose backward pass made the first NaN.",
+            "If the loss grew first, lower the learning rate or clip gradients; in float16, try bfloat16.",
+        ),
+    ),
+)

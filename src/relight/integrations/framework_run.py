@@ -1,0 +1,51 @@
+"""A `Run` for a framework that owns the loop."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from relight.integrations.ipython.notebook import Notebook
+from relight.record.policy import Policy, check_policy
+from relight.runtime.process import ProtectedProcess
+from relight.runtime.run import Run
+from relight.util.console import say
+
+_released: weakref.WeakSet[ProtectedProcess] = weakref.WeakSet()  # scripts whose first training is over
+
+
+class FrameworkRun(Run):
+    """A `Run` that jumps to the epoch of a resume. A framework does not loop over the earlier ones as a script does."""
+
+    @property
+    def resuming(self) -> bool:
+        return self._position.resuming
+
+    def pass_over(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Yield one epoch's batches, from the saved position if this is a resume."""
+        self._position.skip_to_target()
+        yield from self.batches(loader)
+
+    def allow_snapshots(self, allowed: bool) -> None:
+        """Switch snapshots on or off. They must be off while the framework holds batches that it has not trained on."""
+        self._position.note_untrained_batches(not allowed)
+
+
+class CallbackOptions:
+    """Holds a `RelightCallback`'s arguments, and makes a `Run` with them for each training."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, on_bad_batch: Policy | None) -> None:
+        check_policy(on_bad_batch)
+        self._folder, self._on_bad_batch = folder, on_bad_batch
+
+    def start(self, objects: dict[str, Any]) -> FrameworkRun | None:
+        """Return a `Run` for the objects, or None after a script's first training: a run folder has one position."""
+        process = ProtectedProcess.active
+        if process and process.training and not isinstance(process.mode, Notebook):
+            if process.training.checkpointer.declared:
+                say("relight: only a script's first training resumes. This one is protected, but would start over.")
+                process.training.checkpointer.release_run()
+                _released.add(process)
+            if process in _released:
+                return None
+        return FrameworkRun(dir=self._folder, on_bad_batch=self._on_bad_batch, **objects)

@@ -1,0 +1,1 @@
+"""The Python environment that a job trains in."""

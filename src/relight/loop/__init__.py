@@ -1,0 +1,1 @@
+"""Following the script's training loop: its phase, its step count, its models and its batches."""

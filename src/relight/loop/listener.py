@@ -1,0 +1,80 @@
+"""The events of the training loop, and the one decision that it asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from relight.loop.data.batches import Batch, CandidateBatches
+from relight.torch_utils.callsite import CallSite
+
+
+@dataclass(slots=True)
+class BackwardPass:
+    """A backward pass whose gradients no update has used yet."""
+
+    losses: Sequence[Tensor | float]
+    site: CallSite
+    batches: CandidateBatches
+    by_hand: bool  # `autograd.grad`: the script holds the gradients itself
+
+
+@dataclass(slots=True)
+class Update:
+    """An optimizer step that is about to be applied, as the gate is asked about it."""
+
+    optimizer: Optimizer
+    passes: list[BackwardPass]
+    begins_round: bool  # no other optimizer has stepped on this batch before it
+    scaled: bool  # a GradScaler deals with overflow
+    in_backward: bool  # it steps inside the backward pass, so other optimizers' gradients are not ready
+
+
+@dataclass(slots=True)
+class Verdict:
+    """The gate's answer for an update that does not stop the run."""
+
+    skip: bool
+    loss: float  # the sum over the update's backward passes; NaN if unknown
+
+
+class LoopListener:
+    """Receives the loop's events from the tracker. `step` is the number of steps passed.
+
+    The methods from `on_batch_boundary` to `on_step` stand in the order in which one step calls them.
+    """
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """The script has made an optimizer."""
+
+    def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        """The script asks for a batch, and no gradients are pending.
+
+        `may_save` is False in a validation, for which the script may have swapped its weights, and under a `Run`, which
+        picks its own moments.
+        """
+
+    def on_batch(self, step: int, batch: Batch) -> None:
+        """The script has received a batch from a DataLoader."""
+
+    def on_backward(self, outputs: Sequence[Tensor]) -> None:
+        """A backward pass from `outputs` is about to run."""
+
+    def on_before_update(self, step: int) -> None:
+        """The gate is about to check an update, and the weights may change from here on."""
+
+    def on_verdict(self, verdict: Verdict) -> None:
+        """The gate has passed or skipped the update."""
+
+    def on_update(self, optimizer: Optimizer) -> None:
+        """An optimizer has stepped. With several optimizers, only one of them counts as a step."""
+
+    def on_step(self, step: int, loss: float) -> None:
+        """The step count has risen."""
+
+    def on_cell_end(self) -> None:
+        """A notebook's cell has ended. Let go of whatever would keep the script's data alive."""
+
+    def on_resume(self, step: int) -> None:
+        """A `Run` is back where its snapshot was taken."""

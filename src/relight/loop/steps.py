@@ -1,0 +1,68 @@
+"""Deciding which calls of `optimizer.step()` count as a step."""
+
+import weakref
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+
+
+class StepCounter:
+    """Counts the outermost `step()` calls of the leading optimizer, which is the first to be stepped.
+
+    Another takes the lead when the training has moved on to it: the leader is gone, or has not stepped since the other
+    was made, or has let the other step through two batches alone.
+    """
+
+    def __init__(self, record: Callable[[int], None]) -> None:
+        self.count = 0
+        self.batch_driven = False
+        self._record = record
+        self._round: set[int] = set()
+        self._batch = self._batch_of_last_step = 0
+        self._leader: weakref.ref[Optimizer] | None = None
+        self._made_since: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._stepped_alone: dict[int, int] = {}
+
+    @property
+    def main_optimizer(self) -> Optimizer | None:
+        """The leader, or the optimizer that is about to take over from it."""
+        leader = self._leader() if self._leader else None
+        return next(iter(self._made_since), leader) if leader else None
+
+    def set(self, count: int) -> None:
+        self.count = count
+        self._record(count)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self._made_since[optimizer] = None
+
+    def note_batch(self) -> None:
+        self._batch += 1
+        self._round.clear()
+
+    def begins_round(self, optimizer: Optimizer) -> bool:
+        """Return whether this optimizer is the first of a round, in which each optimizer steps once.
+
+        A round ends with the next batch, or when an optimizer steps a second time.
+        """
+        if id(optimizer) in self._round:
+            self._round.clear()
+        self._round.add(id(optimizer))
+        return len(self._round) == 1
+
+    def note_step(self, optimizer: Optimizer) -> bool:
+        """Count the optimizer's step if it leads, and return whether the count rose."""
+        first_batch_alone = self._stepped_alone.setdefault(id(optimizer), self._batch)
+        leader, steps = self._leader() if self._leader else None, 1
+        if optimizer is not leader:
+            if leader is not None and optimizer not in self._made_since:
+                if first_batch_alone == self._batch:
+                    return False
+                steps = 2  # Its first step alone was not counted at the time.
+            self._leader = weakref.ref(optimizer)
+        self.set(self.count + steps)
+        self.batch_driven, self._batch_of_last_step = self._batch != self._batch_of_last_step, self._batch
+        self._stepped_alone.clear()
+        if self._made_since:  # Clearing an empty one raises and catches a KeyError.
+            self._made_since.clear()
+        return True

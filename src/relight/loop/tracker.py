@@ -1,0 +1,268 @@
+"""The training loop as a state machine. This is where steps are counted."""
+
+import enum
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from relight.loop.data.batches import Batch, BatchTracker
+from relight.loop.listener import BackwardPass, LoopListener, Update, Verdict
+from relight.loop.models import ModelRegistry
+from relight.loop.steps import StepCounter
+from relight.torch_utils import compat
+from relight.torch_utils.callsite import current_site
+from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils.warn_once import WarnOnce
+
+_MAX_PASSES = 4096
+_EVENTS = [method for name, method in vars(LoopListener).items() if name.startswith("on_")]
+
+
+class StepPhase(enum.Enum):
+    """Where in a step the script is. No hook sees a forward pass, so that has no phase: see `forward_begun`."""
+
+    IDLE = enum.auto()  # no gradients await an update
+    GRADS_PENDING = enum.auto()  # from a backward pass until the gate's check
+    UPDATING = enum.auto()  # from the gate's verdict until `optimizer.step()` returns
+
+
+class LoopTracker:
+    """Owns the phase and the step count, and tells its listeners of each transition.
+
+    `runtime/torch_hooks.py` calls the transitions. The only decision, whether an update may be applied, is the gate's.
+    """
+
+    def __init__(self, record_step: Callable[[int], None]) -> None:
+        self.models = ModelRegistry()
+        self.batches = BatchTracker()
+        self.phase = StepPhase.IDLE
+        self.thread = threading.get_ident()  # the one that trains
+        self._steps = StepCounter(record_step)
+        self._listeners: dict[object, list[LoopListener]] = {event: [] for event in _EVENTS}
+        self._check: Callable[[Update], Verdict] = lambda _: Verdict(skip=False, loss=math.nan)
+        self._passes: list[BackwardPass] = []
+        self._loss = math.nan
+        self._first_forward_node = 0
+        self._at_boundary = False
+        self._backward_without_optimizer = False
+        self._warn_once = WarnOnce("The search for an optimizer's model")
+
+    def set_gate(self, check: Callable[[Update], Verdict]) -> None:
+        """Have `check` decide on each update. It raises to stop the run."""
+        self._check = check
+
+    def add_listeners(self, *listeners: LoopListener) -> None:
+        """Have each listener told of the events that it overrides. Calling the others too would slow every step."""
+        for listener, event in itertools.product(listeners, _EVENTS):
+            if getattr(listener, event.__name__) != MethodType(event, listener):
+                self._listeners[event].append(listener)
+
+    @property
+    def step(self) -> int:
+        """The number of steps passed, skipped ones included."""
+        return self._steps.count
+
+    def set_step(self, step: int) -> None:
+        """Count on from `step`, as after a resume. Nothing else moves the count from outside."""
+        self._steps.set(step)
+
+    @property
+    def main_optimizer(self) -> Optimizer | None:
+        return self._steps.main_optimizer
+
+    @property
+    def batch_driven(self) -> bool:
+        """Whether a new batch came before the latest step. If not, only steps show where the loop is."""
+        return self._steps.batch_driven
+
+    @property
+    def may_have_trained(self) -> bool:
+        """Whether the weights may have changed. A script without an optimizer may update them by hand."""
+        return self.step > 0 or self._backward_without_optimizer
+
+    @property
+    def forward_begun(self) -> bool:
+        """Whether autograd has recorded an op since the last batch or update, as the numbers of its nodes show."""
+        return compat.next_node_number() > self._first_forward_node
+
+    # Transitions, in the order of a step
+
+    def register_optimizer(self, optimizer: Optimizer) -> None:
+        self.thread = threading.get_ident()
+        self._steps.note_optimizer(optimizer)
+        self.discard_gradients()  # Any so far were those of a trial that the script has given up.
+        self._expect_forward()
+        with self._warn_once:
+            self.models.add_optimizer(optimizer)
+        for listener in self._listeners[LoopListener.on_optimizer]:
+            listener.on_optimizer(optimizer)
+
+    def begin_batch(self, *, may_save: bool = False) -> bool:
+        """Note that the script asks for a batch, and return whether it does so with no gradients pending."""
+        self.leave_update()
+        self._steps.note_batch()
+        self._notice_zeroed_gradients()
+        if idle := self.phase is StepPhase.IDLE:
+            for listener in self._listeners[LoopListener.on_batch_boundary]:
+                listener.on_batch_boundary(self.step, may_save=may_save)
+        self._expect_forward()
+        return idle
+
+    @contextmanager
+    def batch_boundary(self) -> Iterator[bool]:
+        """Do `begin_batch` for a `Run`, and keep a DataLoader that is read meanwhile from doing it again."""
+        idle = self.begin_batch()
+        self._at_boundary = True
+        try:
+            yield idle
+        finally:
+            self._at_boundary = False
+
+    def fetch_batch(self, fetch: Callable[[LoaderIterator], Any], iterator: LoaderIterator) -> Any:
+        """Return `fetch(iterator)`, the next batch of a DataLoader."""
+        if self.batches.fetching or threading.get_ident() != self.thread:
+            return fetch(iterator)
+        if not self._at_boundary:
+            self.begin_batch(may_save=not self.step or self.batches.has_trained_on(iterator))
+        before = self.batches.latest
+        try:
+            data = self.batches.fetch(fetch, iterator)
+        except StopIteration:  # A prefetcher now hands over its last batch.
+            self._announce_batch(before)
+            raise
+        self._announce_batch(before)
+        return data
+
+    def next_in_group(self) -> None:
+        """Move on to the next of the batches that a prefetcher has taken for one update."""
+        before = self.batches.latest
+        self.batches.move_within_group()
+        self._announce_batch(before)
+
+    def begin_backward(self, outputs: Sequence[Tensor], *, by_hand: bool) -> None:
+        """Note a backward pass and its losses, and enter GRADS_PENDING."""
+        if not self.models.any_optimizer():
+            self._backward_without_optimizer = True
+            return
+        self.thread = threading.get_ident()
+        self.leave_update()
+        self._notice_zeroed_gradients()
+        for listener in self._listeners[LoopListener.on_backward]:
+            listener.on_backward(outputs)
+        self._add_pass([] if by_hand else [_value_of(loss) for loss in outputs if _is_loss(loss)], by_hand=by_hand)
+        self.batches.note_training()
+
+    @contextmanager
+    def as_one_backward(self, *, keep_earlier: bool) -> Iterator[list[Tensor]]:
+        """Count the block's backward passes as one, whose losses it puts into the list, or as none if it raises."""
+        earlier = [backward for backward in self._passes if keep_earlier or backward.by_hand]
+        losses: list[Tensor] = []
+        self._set_passes([])
+        try:
+            yield losses
+        finally:
+            self._set_passes(earlier)
+        self._add_pass(losses, by_hand=False)
+
+    def announce_update(self) -> None:
+        """Tell the listeners that the weights may change. L-BFGS moves them before there is anything to check."""
+        for listener in self._listeners[LoopListener.on_before_update]:
+            listener.on_before_update(self.step)
+
+    def begin_update(self, optimizer: Optimizer, *, scaled: bool) -> None:
+        """Ask the gate, and enter UPDATING unless it raises. A skipped update goes on too, with no gradients."""
+        self.models.search_once_more()
+        self.announce_update()
+        verdict = self.check_gradients(optimizer, scaled=scaled)
+        for listener in self._listeners[LoopListener.on_verdict]:
+            listener.on_verdict(verdict)
+        self.phase = StepPhase.UPDATING
+
+    def check_gradients(self, optimizer: Optimizer, *, scaled: bool) -> Verdict:
+        """Hand the pending passes to the gate, and go back to IDLE. An update that a GradScaler drops ends here."""
+        update = Update(optimizer, self._passes, self._steps.begins_round(optimizer), scaled, compat.in_backward())
+        self._set_passes([])
+        try:
+            verdict = self._check(update)
+        finally:
+            self._expect_forward()
+        self._loss = verdict.loss
+        return verdict
+
+    def end_update(self, optimizer: Optimizer) -> None:
+        """Count the step if this optimizer is the one that counts, and go back to IDLE."""
+        self.leave_update()
+        self.batches.note_update()
+        counted = self._steps.note_step(optimizer)
+        for listener in self._listeners[LoopListener.on_update]:
+            listener.on_update(optimizer)
+        if counted:
+            for listener in self._listeners[LoopListener.on_step]:
+                listener.on_step(self.step, self._loss)
+
+    # Transitions out of the usual order
+
+    @compat.dynamo_skip  # A compiled closure calls it.
+    def leave_update(self) -> None:
+        """Leave UPDATING with no step: a closure is called again, or an exception has cut the update short."""
+        if self.phase is StepPhase.UPDATING:
+            self.phase = StepPhase.IDLE
+
+    def discard_gradients(self, *, also_by_hand: bool = False) -> None:
+        """Forget gradients that no update will use. The script may still hold those of `autograd.grad`."""
+        if self.phase is StepPhase.GRADS_PENDING:
+            self._set_passes([backward for backward in self._passes if backward.by_hand and not also_by_hand])
+
+    def end_cell(self, *, keep_batch: bool) -> None:
+        """Let go of the script's data, but for a batch that awaits training if `keep_batch`."""
+        self.leave_update()
+        self._notice_zeroed_gradients()
+        self.batches.forget(keep_untrained=keep_batch)
+        for listener in self._listeners[LoopListener.on_cell_end]:
+            listener.on_cell_end()
+
+    def resume(self, step: int) -> None:
+        self.set_step(step)
+        for listener in self._listeners[LoopListener.on_resume]:
+            listener.on_resume(step)
+
+    def _add_pass(self, losses: Sequence[Tensor | float], *, by_hand: bool) -> None:
+        self._passes.append(BackwardPass(losses, current_site(), self.batches.candidates(), by_hand))
+        del self._passes[:-_MAX_PASSES]
+        self.phase = StepPhase.GRADS_PENDING
+
+    def _set_passes(self, passes: list[BackwardPass]) -> None:
+        self._passes, self.phase = passes, StepPhase.GRADS_PENDING if passes else StepPhase.IDLE
+
+    def _expect_forward(self) -> None:
+        self._first_forward_node = compat.next_node_number()
+
+    def _notice_zeroed_gradients(self) -> None:
+        # FSDP2 accumulates out of sight while its gradient sync is off.
+        if self._passes and all(
+            parameter.grad is None and not hasattr(parameter, "device_mesh") for parameter in self.models.parameters
+        ):
+            self.discard_gradients()
+
+    def _announce_batch(self, before: Batch | None) -> None:
+        if (batch := self.batches.latest) is not None and batch is not before:
+            for listener in self._listeners[LoopListener.on_batch]:
+                listener.on_batch(self.step, batch)
+
+
+def _is_loss(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.numel() == 1 and tensor.is_floating_point() and not tensor.is_meta
+
+
+def _value_of(loss: Tensor) -> Tensor | float:
+    """Copy a loss, since the script may change it in place, and the next replay of a CUDA graph overwrites it."""
+    if loss.is_cpu and not compat.in_dispatch_mode():  # A tracer would refuse to read a value.
+        return loss.item()
+    return loss.detach().reshape(()).clone()

@@ -1,0 +1,1 @@
+"""`relight.summary`: predicting the memory of a step."""

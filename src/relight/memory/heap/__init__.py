@@ -1,0 +1,1 @@
+"""Measuring the memory that each of the script's variables keeps alive."""

@@ -1,0 +1,1 @@
+"""Finding memory that grows with each step, and the variable that holds it."""

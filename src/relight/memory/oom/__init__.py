@@ -1,0 +1,1 @@
+"""Explaining an allocation that failed."""

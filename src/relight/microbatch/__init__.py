@@ -1,0 +1,1 @@
+"""`run.backward`: splitting a batch that does not fit into micro-batches."""

@@ -1,0 +1,39 @@
+"""Files beside a checkpoint's own, which let another library load it. A checkpoint is whole without them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from relight.record.checkpoint.safetensors import StoredTensor, write_chunks, write_tensor_file
+from relight.util.files import sync_directory
+
+# By path in the checkpoint: a text, or for each tensor of a safetensors file its name in the saved object.
+Exports = dict[str, str | dict[str, str]]
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+
+def write_exports(checkpoint: Path, exports: Exports, tensors: Mapping[str, StoredTensor]) -> None:
+    """Write all the exported files, or none if the disk fills up."""
+    written = []
+    try:
+        for name, content in exports.items():
+            written.append(path := checkpoint / name)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if isinstance(content, str):
+                write_chunks(path, [content.encode()])
+            else:
+                write_tensor_file(path, {key: tensors[saved] for key, saved in content.items()})
+            sync_directory(path.parent)
+    except OSError:
+        for path in written:
+            with suppress(OSError):
+                path.unlink()
+
+
+def pretrained_folders(checkpoint: Path) -> list[Path]:
+    """Return the folders of a checkpoint that Transformers' or PEFT's `from_pretrained` loads."""
+    try:
+        return sorted(file.parent for name in (CONFIG, ADAPTER_CONFIG) for file in checkpoint.rglob(name))
+    except OSError:
+        return []

@@ -1,0 +1,244 @@
+"""A checkpoint: a folder of safetensors files and a JSON manifest, which appears whole or not at all."""
+
+import dataclasses
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from relight.record.checkpoint.exports import write_exports
+from relight.record.checkpoint.safetensors import StoredTensor, checksum_of, write_tensor_file
+from relight.record.folder import RunFolder
+from relight.util.errors import RecordError, reason
+from relight.util.files import display_path, read_json, read_versioned_json, sync_directory, write_json
+from relight.util.process import ProcessId
+from relight.util.validate import from_json
+
+FORMAT = 1
+MAIN_MODEL = "model"
+POSITION = "_position"  # the entry that a `Run` resumes from
+MANIFEST = "checkpoint.json"
+UNFINISHED = ".unfinished-"
+
+Origin = Literal["rescue", "snapshot"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifestEntry:
+    """Describes a saved object. `state` is its state dict as JSON, with references into its tensor file.
+
+    The field names are those of the manifest.
+    """
+
+    kind: str
+    type: str
+    variable: str | None
+    state: Any
+    bytes: int
+    crc32: int
+    sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of tensors that lie in shards/
+    files: dict[str, list[int]] = field(default_factory=dict)  # the size and CRC-32 of each file of another rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A whole checkpoint on disk, as its manifest describes it."""
+
+    path: Path
+    step: int
+    exact: bool
+    created: float
+    process: ProcessId
+    entries: dict[str, ManifestEntry]
+    notes: list[str]
+    origin: Origin
+    ranks: int = 1
+
+    @property
+    def files(self) -> dict[str, list[int]]:
+        """The size and CRC-32 of every shard and per-rank file, by its path in the checkpoint."""
+        return {relative: facts for entry in self.entries.values() for relative, facts in entry.files.items()}
+
+    @property
+    def resumable(self) -> bool:
+        """Whether the checkpoint holds the position in the data, which a `Run` needs."""
+        return POSITION in self.entries
+
+    def file(self, name: str) -> Path:
+        return _tensor_file(self.path, name)
+
+    def verify(self, name: str, share: slice = slice(None)) -> None:
+        """Read the files of one object, or a share of them, and raise RecordError unless they are as written."""
+        for file, (_, crc32) in list(self._files_of(name).items())[share]:
+            try:
+                intact = checksum_of(file) == crc32
+            except OSError as error:
+                raise RecordError(f"cannot read {display_path(file)}: {reason(error)}") from error
+            if not intact:
+                raise RecordError(f"{display_path(file)} is damaged: its checksum does not match")
+
+    def entry_of_rank(self, name: str, rank: int) -> ManifestEntry:
+        """Return the entry of an object as one rank saved it. Raises RecordError."""
+        entry, relative = self.entries[name], state_file(rank, name)
+        if relative not in entry.files:
+            return entry
+        try:
+            own = read_json(self.path / relative)
+            return dataclasses.replace(entry, state=own["state"], sharded=own["sharded"])
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise RecordError(f"{display_path(self.path / relative)} is damaged: {reason(error)}") from error
+
+    def _files_of(self, name: str) -> dict[Path, list[int]]:
+        entry = self.entries[name]
+        others = {self.path / relative: facts for relative, facts in entry.files.items()}
+        return {self.file(name): [entry.bytes, entry.crc32], **others}
+
+
+class CheckpointBuilder:
+    """Writes a checkpoint that no reader sees until it is committed: call `add` for each object, `seal`, `commit`."""
+
+    def __init__(self, path: Path, rank: int, ranks: int) -> None:
+        self.path, self._rank, self._ranks = path, rank, ranks
+        self.entries: dict[str, ManifestEntry] = {}
+        self._step = 0
+
+    def add(self, name: str, tensors: Mapping[str, StoredTensor], **description: Any) -> None:
+        """Write the files of one object. If this raises, the draft is as it was.
+
+        `description` has the other fields of a `ManifestEntry`, any `exports`, and the `offsets` of any shards.
+        """
+        offsets, exports = description.pop("offsets", {}), description.pop("exports", {})
+        if self._rank or (description.get("sharded") and not all(isinstance(text, str) for text in exports.values())):
+            exports = {}  # They would hold a part of the weights.
+        shards = {key: dataclasses.replace(tensors[key], offsets=tuple(offsets[key])) for key in offsets}
+        file, relative, files = _tensor_file(self.path, name), shard_file(self._rank, name), {}
+        try:
+            crc32 = write_tensor_file(file, {key: tensors[key] for key in tensors if key not in shards})
+            if shards:
+                (self.path / relative).parent.mkdir(mode=0o700, parents=True)
+                shards_crc32 = write_tensor_file(self.path / relative, shards)
+                files[relative] = [(self.path / relative).stat().st_size, shards_crc32]
+            write_exports(self.path, exports, tensors)
+        except BaseException:
+            file.unlink(missing_ok=True)
+            (self.path / relative).unlink(missing_ok=True)
+            raise
+        self.entries[name] = ManifestEntry(**description, bytes=file.stat().st_size, crc32=crc32, files=files)
+
+    def seal(
+        self, *, step: int, exact: bool, notes: list[str], origin: Origin, created: float, process: ProcessId
+    ) -> None:
+        """Write the manifest. `created` and `process` are those of the state, whoever writes it and when."""
+        header = {"format": FORMAT, "step": step, "exact": exact, "origin": origin, "created": created}
+        objects = {name: vars(entry) for name, entry in self.entries.items()}
+        content = {"process": vars(process), "ranks": self._ranks, "objects": objects, "notes": notes}
+        write_json(self.path / MANIFEST, header | content)
+        sync_directory(self.path)
+        self._step = step
+
+    def commit(self) -> Checkpoint:
+        """Rename the sealed draft to its step, with a suffix if an earlier start has saved the same step."""
+        names = itertools.chain([str(self._step)], (f"{self._step}-{number}" for number in itertools.count(2)))
+        final = next(path for name in names if not (path := self.path.with_name(name)).exists())
+        self.path.rename(final)
+        sync_directory(final.parent)
+        return read_checkpoint(final)
+
+
+@contextmanager
+def draft_checkpoint(folder: RunFolder, rank: int = 0, ranks: int = 1) -> Iterator[CheckpointBuilder]:
+    """Yield a builder in a temporary folder, which is removed unless it has been committed or published."""
+    folder.checkpoints.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder.checkpoints))
+    try:
+        yield CheckpointBuilder(path, rank, ranks)
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_unfinished(folder: RunFolder) -> None:
+    """Remove what a killed writer has left. Call this only when no writer is alive."""
+    for path in folder.checkpoints.glob(f"{UNFINISHED}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def discard(checkpoint: Checkpoint) -> None:
+    """Delete a checkpoint. It is renamed first, so that a kill leaves no half checkpoint for a reader to find."""
+    with suppress(OSError):
+        shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_name(UNFINISHED + checkpoint.path.name)))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read the manifest and check the files' sizes; `Checkpoint.verify` checks their content. Raises RecordError."""
+    manifest = read_versioned_json(path / MANIFEST, FORMAT)
+    try:
+        checkpoint = Checkpoint(
+            path=path,
+            step=from_json(int, manifest["step"]),
+            exact=bool(manifest["exact"]),
+            created=from_json(float, manifest["created"]),
+            process=from_json(ProcessId, manifest["process"]),
+            entries=from_json(dict[str, ManifestEntry], manifest["objects"]),
+            notes=from_json(list[str], manifest["notes"]),
+            origin=manifest.get("origin", "rescue"),
+            ranks=max(1, int(manifest.get("ranks", 1))),
+        )
+        sizes = {file: size for name in checkpoint.entries for file, (size, _) in checkpoint._files_of(name).items()}
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise RecordError(f"{display_path(path / MANIFEST)} is damaged: a field is missing or wrong") from error
+    for file, size in sizes.items():
+        if not file.is_relative_to(path) or ".." in file.relative_to(path).parts or _size(file) != size:
+            raise RecordError(f"{display_path(file)} is damaged: it is missing or has the wrong size")
+    return checkpoint
+
+
+def list_checkpoints(folder: RunFolder) -> tuple[list[Checkpoint], list[str]]:
+    """Return the whole checkpoints, newest first, and what is wrong with each of the others."""
+    whole, problems = [], []
+    for path in folder.checkpoints.glob("[0-9]*"):
+        try:
+            whole.append(read_checkpoint(path))
+        except RecordError as error:
+            problems.append(str(error))
+    return sorted(whole, key=lambda checkpoint: checkpoint.created, reverse=True), problems
+
+
+def _size(file: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return file.stat().st_size
+    return None
+
+
+def _tensor_file(checkpoint: Path, name: str) -> Path:
+    return checkpoint / f"{name}.safetensors"
+
+
+def overrides_file(rank: int, name: str) -> str:
+    """Return the relative path of the tensors in which a rank differs from the first."""
+    return f"ranks/{rank}/{name}.safetensors"
+
+
+def state_file(rank: int, name: str) -> str:
+    """Return the relative path of a rank's own state, which exists only if it differs from the first rank's."""
+    return f"ranks/{rank}/{name}.json"
+
+
+def shard_file(rank: int, name: str) -> str:
+    return f"shards/{name}/rank-{rank}.safetensors"
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    """What an attempt to save has left on disk. It is empty if there was nothing to save."""
+
+    checkpoint: Checkpoint | None = None
+    problem: str | None = None  # why nothing could be written
+    remarks: Sequence[str] = ()  # what the user should know about the checkpoint

@@ -1,0 +1,134 @@
+"""Writing a slot to disk as a checkpoint. Any process of the run may do this, and doing it twice does no harm."""
+
+import functools
+import os
+
+from relight.record.checkpoint import manifest
+from relight.record.checkpoint.manifest import Checkpoint, SaveResult, discard, draft_checkpoint, list_checkpoints
+from relight.record.checkpoint.safetensors import StoredTensor, chunks_of
+from relight.record.checkpoint.shards import RankPart, publish
+from relight.record.events.reader import read_run_state, run_state_if_readable
+from relight.record.events.writer import EventWriter
+from relight.record.folder import RunFolder
+from relight.record.shm import PersistState, SharedMemory, Slot
+from relight.util.errors import RecordError, reason
+from relight.util.process import ProcessId
+
+_SAVE_EVERY_S = 120.0
+_SNAPSHOTS_KEPT = 2
+
+
+def save_every_s() -> float:
+    """Return how often the newest snapshot is written to disk."""
+    return float(os.environ.get("_RELIGHT_SAVE_EVERY_S", _SAVE_EVERY_S))  # Tests cannot wait for minutes.
+
+
+def persist(memory: SharedMemory, folder: RunFolder) -> Checkpoint | None:
+    """Write the newest snapshot to disk, and return its checkpoint. Raises RecordError.
+
+    Returns None if no snapshot is worth keeping, or if other ranks have yet to write their parts.
+    """
+    with memory.newest() as slot:
+        return _write(slot, folder) if slot else None
+
+
+def persist_wanted(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write the snapshots that the ranks have agreed to keep, oldest first. Raises RecordError."""
+    for slot in reversed(memory.newest_first()):
+        if slot.disk is PersistState.WANTED:
+            with slot.held() as valid:
+                try:
+                    if valid and slot.disk is PersistState.WANTED:
+                        _write(slot, folder)
+                except RecordError:
+                    slot.note_written()  # Or it would be tried without pause.
+                    raise
+
+
+def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write this rank's parts, newest first, until one completes a checkpoint.
+
+    A rank that died may lack the newest snapshot, but then it has the one before.
+    """
+    for slot in memory.newest_first():
+        with slot.held() as valid:
+            if valid and (_write(slot, folder) or "part" not in slot.manifest()):
+                return
+
+
+def _write(slot: Slot, folder: RunFolder) -> Checkpoint | None:
+    snapshot = slot.manifest()
+    step, part = snapshot["step"], RankPart(**snapshot.pop("part")) if "part" in snapshot else None
+    on_disk, _ = list_checkpoints(folder)
+    if part and slot.disk is PersistState.WRITTEN:
+        return next((joined for joined in own_checkpoints(folder) if joined.step >= step and joined.ranks > 1), None)
+    if written := [checkpoint for checkpoint in on_disk if checkpoint.created == snapshot["created"]]:
+        return written[0]
+    if on_disk and not step:  # Untrained weights must not hide an earlier run's.
+        slot.note_written()
+        return None
+    try:
+        with draft_checkpoint(folder, part.rank if part else 0) as draft:
+            for name, description in snapshot.pop("objects").items():
+                tensors = {key: _stored(slot, *layout) for key, layout in description.pop("tensors").items()}
+                draft.add(name, tensors, **description)
+            draft.seal(process=ProcessId(**snapshot.pop("process")), origin="snapshot", **snapshot)
+            checkpoint = publish(draft, part)
+    except OSError as error:
+        raise RecordError(f"the snapshot of step {step} could not be written: {reason(error)}.") from error
+    slot.note_written()
+    if checkpoint:
+        prune(folder)
+    return checkpoint
+
+
+def prune(folder: RunFolder) -> None:
+    """Keep this run's last two snapshots, and whatever is newer than the older of them."""
+    own = own_checkpoints(folder)
+    snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
+    if len(snapshots) >= _SNAPSHOTS_KEPT:
+        for checkpoint in own[own.index(snapshots[_SNAPSHOTS_KEPT - 1]) + 1 :]:
+            discard(checkpoint)
+
+
+def finalize_checkpoints(memory: SharedMemory, events: EventWriter, *, in_step: bool = False) -> SaveResult:
+    """Bring the disk up to date once the trainer writes no more, and return the run's newest checkpoint.
+
+    `in_step` says that all ranks have agreed to stop here, and so have the same newest snapshot.
+    """
+    try:
+        _finalize(memory, events, in_step)
+    except RecordError as problem:
+        events.not_saved(str(problem))
+        return SaveResult(problem=str(problem))
+    return SaveResult(next(iter(own_checkpoints(events.folder)), None))
+
+
+def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
+    folder = events.folder
+    if not events.rank_info:  # Other ranks may still be writing.
+        manifest.remove_unfinished(folder)
+    run_state = read_run_state(folder)
+    group = run_state.group if events.rank_info else None
+    outcome = (group.outcome or group.ranks[events.rank].outcome) if group else run_state.outcome
+    if outcome == "finished" and not run_state.resumable:  # The script has saved what it wanted saved.
+        for checkpoint in own_checkpoints(folder) if group is None or group.outcome else ():
+            if checkpoint.origin == "snapshot":
+                discard(checkpoint)
+    elif run_state.resumable or not any(checkpoint.origin == "rescue" for checkpoint in own_checkpoints(folder)):
+        if group and outcome != "finished" and not in_step:
+            _persist_until_complete(memory, folder)
+        else:
+            persist(memory, folder)
+
+
+def own_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Return this run's checkpoints, newest first, without those of earlier runs that it did not resume."""
+    started = run_state_if_readable(folder).started
+    return [checkpoint for checkpoint in list_checkpoints(folder)[0] if started and checkpoint.created >= started]
+
+
+def _stored(slot: Slot, dtype: str, shape: list[int], item_bytes: int, offset: int, total_bytes: int) -> StoredTensor:
+    # Not through a mapping: closing one would drop this process's lock on the slot.
+    read = functools.partial(chunks_of, slot.descriptor, offset, total_bytes)
+    return StoredTensor(dtype=dtype, shape=tuple(shape), item_bytes=item_bytes, total_bytes=total_bytes, read=read)

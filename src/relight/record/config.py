@@ -1,0 +1,86 @@
+"""How a script is run: what the trainer process is told, and what a later replay needs to know."""
+
+import dataclasses
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from relight.record.policy import Policy
+from relight.record.rank_info import RankInfo
+from relight.util.entrypoints import TRAINER
+from relight.util.secrets import without_secrets
+from relight.util.validate import from_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """The script or module that a run executes, with its arguments."""
+
+    name: str
+    is_module: bool = False
+    arguments: Sequence[str] = ()
+    cwd: str | None = None
+    nproc: int | None = None
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the fields of the `start` event, without the arguments that look like credentials."""
+        fields = {**vars(self), "arguments": without_secrets(self.arguments)}
+        return {"program": fields.pop("name"), **fields}
+
+    @classmethod
+    def from_record(cls, fields: dict[str, Any]) -> "Program":
+        return from_json(cls, {**fields, "name": fields["program"]})
+
+    def command_with(self, *options: str) -> str:
+        """Return the `relight run` command with these options, for the user to copy."""
+        ranks = ["--nproc", str(self.nproc)] if self.nproc else []
+        target = ["-m", self.name] if self.is_module else [self.name]
+        return f"relight run {shlex.join([*ranks, *options, *target, *without_secrets(self.arguments)])}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Tells a trainer what to run and how. It travels on the command line, so that no child process inherits it."""
+
+    program: Program
+    folder: str
+    folder_was_named: bool = True
+    policy: Policy = "stop"
+    snapshot_every: int | None = None
+    shared_memory: Sequence[int] = ()  # inherited descriptors
+    stack_socket: int | None = None  # an inherited socket, on which the watchdog asks where the script is
+    standby_socket: int | None = None  # another, on which a `Run` asks for a standby interpreter
+    is_standby: bool = False  # whether it waits for the supervisor before it runs the script
+    hang_timeout_s: float | None = None
+    rank_info: RankInfo | None = None
+    reports_itself: bool = True  # False where one supervisor speaks for all ranks
+    restarted: bool = False
+    replay_of: str | None = None  # the run folder whose failure is to be replayed
+    replay_batch: bool = True  # False: train up to the step, although its batch was recorded
+
+    def command(self) -> list[str]:
+        """Return the command that starts the trainer."""
+        unbuffered = ["-u"] if self.rank_info else []  # as torchrun has it
+        return [sys.executable, *unbuffered, str(TRAINER), *self.arguments()]
+
+    def arguments(self) -> list[str]:
+        """Return the config as command-line words, which `from_arguments` reads back."""
+        settings = {**vars(self), "rank_info": self.rank_info and vars(self.rank_info)}
+        settings["program"] = {"is_module": self.program.is_module, "nproc": self.program.nproc}
+        return [json.dumps(settings), self.program.name, *self.program.arguments]
+
+    @classmethod
+    def from_arguments(cls, words: Sequence[str], cwd: str) -> "RunConfig":
+        encoded, name, *arguments = words
+        settings = json.loads(encoded)
+        program = Program(name=name, arguments=arguments, cwd=cwd, **settings.pop("program"))
+        rank_info = settings.pop("rank_info")
+        return cls(program=program, rank_info=rank_info and RankInfo(**rank_info), **settings)
+
+    def for_restart(self, folder: Path) -> "RunConfig":
+        """Return the config of the next attempt, which resumes in `folder`."""
+        return dataclasses.replace(self, folder=str(folder), folder_was_named=True, restarted=True)

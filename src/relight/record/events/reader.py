@@ -1,0 +1,268 @@
+"""Reading a run's state from its event log."""
+
+import contextlib
+import json
+import re
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from relight.incidents.incident import Incident, Outcome
+from relight.record.config import Program
+from relight.record.events.ranks import AttemptState
+from relight.record.events.writer import read_steps_passed
+from relight.record.folder import RunFolder
+from relight.util.errors import RecordError, reason
+from relight.util.files import open_to_read
+from relight.util.process import ProcessId
+from relight.util.timeouts import SILENCE_LIMIT_S
+from relight.util.validate import from_json
+
+LARGEST_EVENTS_BYTES = 1 << 30
+_MAX_RANKS = 1 << 20
+_LATEST_TIME = 1e11
+_FIELD_TYPES = {
+    **dict.fromkeys(("text", "why", "policy", "outcome"), str),
+    **dict.fromkeys(("rank", "size", "port", "step"), int),
+    **dict.fromkeys(("exit_code", "dropping", "steps", "batch"), int | None),
+    "type": str | None,
+    "time": float,
+}
+_STALLS = ("hang", "collective-mismatch")  # the causes that the watchdog reports
+_DROPPED = "It came back after a restart, so the batch was dropped."
+
+
+@dataclass(kw_only=True)
+class RunState:
+    """The latest start in a run folder and what followed it, with the earlier starts that it resumed."""
+
+    program: Program | None = None
+    started: float = 0.0
+    steps: int | None = None
+    processes: list[ProcessId] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    not_saved: str | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    writer: ProcessId | None = None
+    device: str | None = None
+    resumable: bool = False
+    policy: str | None = None
+    under_way: bool = False  # whether the latest attempt has got as far as its `Run`
+    queued: bool = False
+    restarts: int = 0
+    dropped_batches: set[int] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    group: AttemptState | None = None  # the latest attempt, if there are several ranks
+    last_heartbeat: float | None = None
+    earlier: "RunState | None" = None
+
+    @property
+    def stops(self) -> list[Incident]:
+        """The incidents that ended the latest attempt, root cause first."""
+        return [incident for incident in self.incidents if incident.action == "stopped"]
+
+    @property
+    def live(self) -> bool:
+        """Whether a process of the run may be alive. For one on another machine, the heartbeat decides."""
+        if self.outcome is not None:
+            return False
+        silent = self.last_heartbeat is not None and time.time() - self.last_heartbeat > SILENCE_LIMIT_S
+        candidates = (process for process in self.processes if not silent or process.host == socket.gethostname())
+        return any(process.may_be_alive() for process in candidates)
+
+    @property
+    def ranks(self) -> int:
+        return self.group.size if self.group else 1
+
+    @property
+    def writers(self) -> list[ProcessId]:
+        of_ranks = [rank.writer for rank in self.group.ranks.values()] if self.group else []
+        return [writer for writer in (self.writer, *of_ranks) if writer]
+
+
+def read_run_state(folder: RunFolder) -> RunState:
+    """Replay the event log, passing over damaged lines. Raises RecordError if the log exists but cannot be read."""
+    run_state = RunState()
+    try:
+        with open_to_read(folder.events, LARGEST_EVENTS_BYTES) as lines:
+            for line in lines:  # A kill or a full disk can leave half a line.
+                with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                    run_state = _apply(_parsed(line), run_state)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise RecordError(f"cannot read {folder.events}: {reason(error)}") from error
+    run_state.steps = read_steps_passed(folder)
+    with contextlib.suppress(OSError):
+        if (written := folder.heartbeat(0).stat().st_mtime) >= run_state.started:
+            run_state.last_heartbeat = written
+    if run_state.group:
+        _conclude(run_state, run_state.group)
+    return run_state
+
+
+def run_state_if_readable(folder: RunFolder) -> RunState:
+    """Return the run's state, or an empty one. The run's own processes go on without their record."""
+    try:
+        return read_run_state(folder)
+    except RecordError:
+        return RunState()
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    event: dict[str, Any] = json.loads(line)
+    for name in event.keys() & _FIELD_TYPES.keys():
+        from_json(_FIELD_TYPES[name], event[name])
+    if not 0 < event.get("size", 1) <= _MAX_RANKS or not 0 <= event.get("time", 0) < _LATEST_TIME:
+        raise ValueError("no run has that many ranks, or that date")
+    return event
+
+
+def _incident_in(event: dict[str, Any]) -> Incident:
+    """Return an event's incident. For a log that lacks the fields that decide a restart, derive them from the text."""
+    incident = Incident.from_json(event["incident"])
+    if "error_type" in event["incident"]:
+        return incident
+    summary = incident.summary
+    return replace(
+        incident,
+        error_type=named[0] if (named := re.match(r"\w+Error\b", summary)) else None,
+        worker_died="DataLoader worker (pid" in summary,
+        device_error="CUDA error" in summary or "cuDNN" in summary,
+    )
+
+
+def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
+    """Update the state with one event and return it. A `start` event begins a new state."""
+    if run_state.group and "rank" in event and _apply_to_rank(event, run_state.group):
+        return run_state
+    match event["event"]:
+        case "start":
+            _infer_root(run_state)
+            program, first = Program.from_record(event), from_json(ProcessId, event["process"])
+            earlier = run_state if run_state.program else None
+            return RunState(program=program, started=event["time"], processes=[first], earlier=earlier)
+        case "queued":
+            run_state.queued = True
+        case "group":
+            run_state.group = from_json(AttemptState, event)
+        case "port" if run_state.group:
+            run_state.group.port = event["port"]
+        case "note" if event["text"] not in run_state.notes:
+            run_state.notes.append(event["text"])
+        case "device":
+            run_state.device = event["type"]
+        case "keeper":
+            run_state.writer = from_json(ProcessId, event["process"])
+        case "resumable":
+            run_state.resumable, run_state.under_way, run_state.policy = True, True, event["policy"]
+        case "resume":
+            _resume(run_state, event["step"])
+        case "restart":
+            _restart(run_state, event["dropping"])
+        case "diagnosis":
+            _replace_stop(run_state, _incident_in(event))
+        case "join":
+            run_state.processes.append(from_json(ProcessId, event["process"]))
+        case "incident":
+            _add_incident(run_state, _incident_in(event))
+        case "not-saved":
+            run_state.not_saved = event["why"]
+        case "end":
+            run_state.outcome, run_state.exit_code = event["outcome"], event["exit_code"]
+            run_state.queued = False
+    return run_state
+
+
+def _apply_to_rank(event: dict[str, Any], group: AttemptState) -> bool:
+    """Update the state of the event's rank, and return whether the event concerns that rank alone."""
+    rank = group.ranks[number := event["rank"]]
+    match event["event"]:
+        case "keeper":
+            rank.writer = from_json(ProcessId, event["process"])
+        case "echo":
+            group.secondary_failures.append(_incident_in(event))
+        case "rank-end":
+            rank.outcome, rank.exit_code = event["outcome"], event["exit_code"]
+            rank.steps, rank.batch = event["steps"], event["batch"]
+            if rank.outcome != "finished" and not event["aborted"] and number not in group.left_early:
+                group.left_early.append(number)
+        case other:
+            rank.joined |= other == "join"
+            return False
+    return True
+
+
+def _add_incident(run_state: RunState, incident: Incident) -> None:
+    """Add an incident, unless another rank has just reported the same, as for a bug in the script itself."""
+    recent = run_state.incidents[-run_state.group.size :] if run_state.group and not incident.samples_exact else []
+    same = ("cause", "action", "step", "file", "line", "summary")
+    if not any(all(getattr(other, name) == getattr(incident, name) for name in same) for other in recent):
+        run_state.incidents.append(incident)
+
+
+def _replace_stop(run_state: RunState, better: Incident) -> None:
+    """Replace the last incident, or with several ranks that rank's last stop: another rank's may have come since."""
+    own = [stop for stop in run_state.stops if run_state.group and stop.rank == better.rank]
+    position = next((index for index, old in enumerate(run_state.incidents) if own and old is own[-1]), -1)
+    run_state.incidents[position : position + 1 or None] = [better]
+
+
+def _conclude(run_state: RunState, group: AttemptState) -> None:
+    """Derive the run's outcome and root cause from the ends of its ranks, where no supervisor will record them."""
+    live = run_state.live
+    outcome = group.outcome if live else group.outcome_of_those_seen
+    if outcome and not run_state.outcome and not (group.supervised and live):
+        run_state.outcome = "failed" if run_state.stops else outcome
+    if outcome or not live:
+        _infer_root(run_state)
+
+
+def _infer_root(run_state: RunState) -> None:
+    """Add an incident for an attempt of several ranks that failed without any rank reporting a cause of its own."""
+    if (group := run_state.group) is None or run_state.stops:
+        return
+    last = run_state.incidents[-1] if run_state.incidents else None
+    failed_steps = [failure.step for failure in group.secondary_failures]
+    stall = last if last and last.action == "warned" and last.cause in _STALLS and last.step in failed_steps else None
+    if root := group.inferred_root(stall):
+        run_state.incidents = [*(run_state.incidents[:-1] if stall else run_state.incidents), root]
+
+
+def _resume(run_state: RunState, step: int) -> None:
+    """Take over the history of the earlier starts that this one resumes."""
+    while earlier := run_state.earlier:
+        _mark_restarted(earlier, dropped=False)
+        run_state.started, run_state.restarts = earlier.started, earlier.restarts
+        run_state.incidents[:0] = earlier.incidents
+        run_state.dropped_batches |= earlier.dropped_batches
+        run_state.earlier = None if earlier.resumable else earlier.earlier  # Past those that were refused.
+    # The steps after the checkpoint are about to be taken again, and would report their incidents twice.
+    run_state.incidents = [incident for incident in run_state.incidents if not _will_recur(incident, step)]
+
+
+def _mark_restarted(run_state: RunState, *, dropped: bool) -> None:
+    """Change what had stopped the run to restarted, or to skipped if its batch was `dropped`."""
+    for position, incident in enumerate(run_state.incidents):
+        if incident.action == "stopped" and dropped:
+            run_state.incidents[position] = replace(incident.with_details(_DROPPED), action="skipped", dropped=True)
+        elif incident.action == "stopped":
+            run_state.incidents[position] = replace(incident, action="restarted")
+
+
+def _will_recur(incident: Incident, step: int) -> bool:
+    by_the_gate = incident.action in ("skipped", "warned") and not incident.dropped
+    return by_the_gate and incident.step is not None and incident.step >= step
+
+
+def _restart(run_state: RunState, dropping: int | None) -> None:
+    _infer_root(run_state)
+    run_state.group = None
+    _mark_restarted(run_state, dropped=dropping is not None)
+    if dropping is not None:
+        run_state.dropped_batches.add(dropping)
+    run_state.restarts += 1
+    run_state.outcome = run_state.exit_code = run_state.not_saved = None
+    run_state.under_way = False

@@ -1,0 +1,160 @@
+"""Appending to a run's event log. Several processes may do so at once, and any of them may be killed."""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from relight.incidents.incident import Incident, Outcome
+from relight.record.config import Program
+from relight.record.folder import RunFolder
+from relight.record.rank_info import RankInfo
+from relight.util.console import say
+from relight.util.errors import reason
+from relight.util.files import display_path, open_private, read_json
+from relight.util.locks import lock
+from relight.util.process import ProcessId
+from relight.util.secrets import known_secrets, scrubbed_fields
+from relight.util.validate import from_json
+
+_LOCK_WAIT_S = 2.0
+
+
+class EventWriter:
+    """Records a run's events, with one method for each kind, and its step count.
+
+    No method raises: a write that fails is reported once, and the run goes on.
+    """
+
+    def __init__(self, folder: RunFolder, rank_info: RankInfo | None = None) -> None:
+        self.folder, self.rank_info = folder, rank_info
+        self.rank = rank_info.rank if rank_info else 0
+        self.ranks = rank_info.size if rank_info else 1
+        self.attempt_name = rank_info.attempt_name if rank_info else ""
+        self._progress_descriptor: int | None = None
+        self._complained = False
+
+    def queued(self) -> None:
+        """Record that a job is going to start the run, or to resume it."""
+        self._append("queued")
+
+    def started(self, program: Program) -> None:
+        self._append("start", **program.to_record(), process=vars(ProcessId.current()))
+        self.stepped(0)
+
+    def joined(self, process: ProcessId) -> None:
+        """Record a process of the run, which counts as live for as long as that process is."""
+        self._append("join", process=vars(process))
+
+    def group_started(self, launch: str, attempt: int, size: int, *, supervised: bool) -> None:
+        """Record the start of an attempt with several ranks."""
+        self._append("group", launch=launch, attempt=attempt, size=size, supervised=supervised)
+
+    def listening(self, port: int) -> None:
+        """Record the port at which the other nodes find torch's store."""
+        self._append("port", port=port)
+
+    def writer_started(self, writer: ProcessId) -> None:
+        self._append("keeper", process=vars(writer))
+
+    def resumable(self, policy: str) -> None:
+        """Record that the script uses a `Run`, and so may be restarted."""
+        self._append("resumable", policy=policy)
+
+    def on_device(self, device_type: str | None) -> None:
+        self._append("device", type=device_type)
+
+    def resumed(self, step: int) -> None:
+        if not self.rank:
+            self._append("resume", step=step)
+        self.stepped(step)
+
+    def restarted(self, dropping: int | None) -> None:
+        """Record a restart. `dropping` is the number of a batch that is to be left out from now on."""
+        self._append("restart", dropping=dropping)
+
+    def diagnosed(self, incident: Incident) -> None:
+        """Record a better explanation that replaces the last incident, or with several ranks that rank's last."""
+        self._append("diagnosis", incident=_recordable(incident))
+
+    def move_to(self, folder: RunFolder) -> None:
+        if folder != self.folder:
+            self.close()
+            self.folder = folder
+
+    def close(self) -> None:
+        if self._progress_descriptor is not None:
+            os.close(self._progress_descriptor)
+        self._progress_descriptor = None
+
+    def incident(self, incident: Incident) -> None:
+        self._append("incident", incident=_recordable(incident))
+
+    def secondary_failure(self, incident: Incident) -> None:
+        """Record that this rank has failed only because another did."""
+        self._append("echo", incident=_recordable(incident) | {"rank": self.rank})
+
+    def noted(self, text: str) -> None:
+        self._append("note", text=text)
+
+    def not_saved(self, why: str) -> None:
+        self._append("not-saved", why=why)
+
+    def ended(
+        self, outcome: Outcome, exit_code: int | None, *, batch: int | None = None, aborted: bool = False
+    ) -> None:
+        """Record the end of the run, or of this rank if it is one of several.
+
+        `batch` is the number of the current batch. `aborted` says that relight ended the rank because of another.
+        """
+        if self.rank_info:
+            steps = read_steps_passed(self.folder, self.rank)
+            self._append("rank-end", outcome=outcome, exit_code=exit_code, steps=steps, batch=batch, aborted=aborted)
+        else:
+            self._append("end", outcome=outcome, exit_code=exit_code)
+
+    def stepped(self, steps: int) -> None:
+        """Record the step count with one write in place, which is cheap and stays whole after a SIGKILL."""
+        try:
+            if self._progress_descriptor is None:
+                path = self.folder.rank_progress(self.rank)
+                if self.rank:
+                    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._progress_descriptor = open_private(path, os.O_WRONLY)
+            os.pwrite(self._progress_descriptor, b'{"steps": %19d}\n' % steps, 0)
+        except OSError as error:
+            self._complain(error)
+
+    def _append(self, event: str, **fields: Any) -> None:
+        fields |= {"rank": self.rank} if self.rank_info else {}
+        line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
+        try:
+            with open(self.folder.events, "ab+", opener=open_private) as file:
+                if self.rank_info:  # On NFS, appends from two machines overwrite each other.
+                    lock(file.fileno(), _LOCK_WAIT_S)
+                size = file.seek(0, os.SEEK_END)
+                torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write(b"\n" + line if torn else line)
+        except OSError as error:
+            self._complain(error)
+
+    def _complain(self, error: OSError) -> None:
+        if not self._complained:
+            self._complained = True
+            problem = f"cannot write to {display_path(self.folder.path)}: {reason(error)}"
+            say(f"relight: {problem}. The run goes on, but its record will be incomplete.")
+
+
+def _recordable(incident: Incident) -> Any:
+    """Return an incident's fields without secrets, since an error's message can quote a credential."""
+    return scrubbed_fields(dataclasses.asdict(incident), known_secrets(sys.argv))
+
+
+def read_steps_passed(folder: RunFolder, rank: int = 0) -> int | None:
+    """Return the step count that a rank last recorded, or None if it cannot be read."""
+    try:
+        return from_json(int, read_json(folder.rank_progress(rank))["steps"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None

@@ -1,0 +1,271 @@
+"""Saving the training state: snapshots into the slots, and checkpoints on disk."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import torch
+
+from relight.guard.gate.weight_check import WeightCheck
+from relight.loop.listener import LoopListener, Verdict
+from relight.loop.tracker import LoopTracker, StepPhase
+from relight.record.checkpoint.manifest import Checkpoint, SaveResult, list_checkpoints
+from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
+from relight.record.checkpoint.shards import RankPart
+from relight.record.config import RunConfig
+from relight.record.events.writer import EventWriter
+from relight.record.folder import RunFolder
+from relight.record.shm import PersistState, SharedMemory
+from relight.runtime.resume import newest_resumable
+from relight.runtime.schedule import SnapshotSchedule
+from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.distributed.rank_ownership import part_of, without_replicas
+from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
+from relight.state.rescue import parameter_bytes, rescue
+from relight.state.serialize.objects import NamedObject
+from relight.state.snapshot.snapshotter import Snapshotter
+from relight.supervisor.writer import WriterProcess
+from relight.torch_utils.warn_once import WarnOnce
+from relight.util.console import say
+from relight.util.errors import RecordError, chain_of
+
+_SLOW_TO_WRITE_BYTES = 1 << 30
+
+
+class Checkpointer(LoopListener):
+    """Takes the trainer's snapshots and writes its checkpoints. Nothing else in the trainer fills the slots.
+
+    `provider` says what is saved, and `schedule` when. `snapshot` copies into a slot, and `save_now` is the rescue.
+    """
+
+    def __init__(
+        self,
+        loop: LoopTracker,
+        weights: WeightCheck,
+        events: EventWriter,
+        memory: SharedMemory,
+        writer: WriterProcess,
+        config: RunConfig,
+    ) -> None:
+        # After a restart the slots hold what a single process resumes from.
+        self._discovered = DiscoveredState(loop, automatic=not config.restarted or events.rank_info is not None)
+        self.provider: StateProvider = self._discovered
+        self._snapshotter = Snapshotter(memory, self._found_nan)
+        self.schedule = SnapshotSchedule(self._snapshotter, config.snapshot_every)
+        self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
+        self._enabled = config.replay_of is None
+        self._first_step = 0
+        self._left_to_rank_0 = False  # rank 0 has all that there is to save
+        self._said_device = self._said_nan = False
+        self._nan_in: str | None = None
+        self._warn_once, self._warn_once_disk = WarnOnce("Taking a snapshot"), WarnOnce("Writing a checkpoint")
+
+    # Who is in charge
+
+    @property
+    def declared(self) -> DeclaredState | None:
+        """The state of the `Run` that is in charge, if one is."""
+        return self.provider if isinstance(self.provider, DeclaredState) else None
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether this process has taken a step."""
+        return self._loop.step != self._first_step
+
+    def declare(self, state: DeclaredState) -> None:
+        self.provider = state
+
+    def release_run(self) -> None:
+        """Go back from a `Run` to automatic snapshots, for a process that goes on to other training."""
+        if self.declared:
+            self.provider = self._discovered.switch_on()
+            # The snapshots to come lack the position in the data, and will push this one out of its slot.
+            if problem := self.persist().problem:
+                say(f"relight: {problem}")
+
+    # Snapshots
+
+    def is_due(self, batch_index: int) -> bool:
+        """Return whether this process should take a snapshot now. A replay takes none."""
+        is_needed = self._enabled and not (self._left_to_rank_0 and self.provider.automatic)
+        return is_needed and self.schedule.is_due(self._loop.step, batch_index)
+
+    def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        if may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer():
+            self.snapshot(self._discovered.for_snapshot, overlap=True)
+
+    def on_before_update(self, step: int) -> None:
+        if self.provider.automatic and self.schedule.last_step is None:
+            # With no loader this is the last moment before the first update, but the batch may yet prove bad.
+            self.snapshot(self._discovered.for_snapshot, hold=True)
+        with self._warn_once:
+            self._snapshotter.before_update()
+
+    def on_verdict(self, verdict: Verdict) -> None:
+        with self._warn_once:
+            self.end_hold(keep=not verdict.skip)
+        # The gate has looked at the weights by now and passed them, so it is something else that holds NaN.
+        if self._nan_in and not self._weights.due and not self._said_nan:
+            self._said_nan = True
+            say(f"relight: {self._nan_in} has turned NaN. No snapshot counts while that lasts.")
+
+    def on_step(self, step: int, loss: float) -> None:
+        if not self._loop.batch_driven and self.provider.automatic and self.is_due(step):
+            self.snapshot(self._discovered.for_snapshot)
+
+    def on_cell_end(self) -> None:
+        self._discovered.search_again()
+
+    def snapshot(
+        self,
+        state: Callable[[], Sequence[NamedObject]],
+        *,
+        exact: bool = False,
+        overlap: bool = False,
+        hold: bool = False,
+    ) -> None:
+        """Copy the state into a slot, or write it to disk where there are no slots.
+
+        With `overlap` the copy may run beside the forward pass. With `hold` it counts only after `end_hold`.
+        """
+        if not self._enabled:
+            return
+        step, schedule = self._loop.step, self.schedule
+        if not self._said_device:
+            self._said_device = True
+            self._events.on_device(next((parameter.device.type for parameter in self._loop.models.parameters), None))
+        schedule.begin_snapshot(step)
+        with self._warn_once, torch.no_grad():
+            ranks_agree_on_steps = schedule.decision or self.provider.automatic
+            objects, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
+            self._left_to_rank_0 = bool(self._events.rank) and part is None
+            # The writer of a single process keeps its own time.
+            for_disk = schedule.claim_disk(in_parts=part is not None) and self._events.rank_info
+            disk = PersistState.WANTED if for_disk else PersistState.NOT_ASKED
+            if objects and self._snapshotter.has_slots:
+                self._snapshotter.take(objects, step, exact=exact, overlap=overlap, hold=hold, part=part, disk=disk)
+            if objects and self._snapshotter.has_slots:  # `take` may have had to give them up.
+                self._writer.start()
+            elif objects:
+                self._write_snapshot(objects, exact, part)
+
+    def snapshot_between_cells(self, *, has_trained: bool) -> None:
+        """Bring the slots up to date and wait for the copy: a notebook may lie idle for hours now, and then die."""
+        self.end_hold(keep=False)
+        if has_trained and self.schedule.last_step != self._loop.step and self._loop.phase is not StepPhase.UPDATING:
+            self._discovered.search_again()
+            self.snapshot(self._discovered.for_snapshot)
+        self._snapshotter.wait()
+
+    def end_hold(self, *, keep: bool) -> None:
+        """Let a snapshot that was taken with `hold` count, or drop it."""
+        if keep:
+            self._snapshotter.release()
+        elif self._snapshotter.abandon_held():
+            self.schedule.cancel_snapshot()
+
+    def snapshot_step(self) -> int | None:
+        """Return the step of the newest snapshot in memory."""
+        with self._memory.newest() as slot:
+            return int(slot.manifest()["step"]) if slot else None
+
+    # Checkpoints on disk
+
+    def save_now(self, error: BaseException | None = None, *, non_finite_weights: bool = False) -> SaveResult:
+        """Rescue the state: write the live one, or the last snapshot if that is better or the only one readable."""
+        with suppress(torch.AcceleratorError):
+            self._snapshotter.wait()
+        if not self.has_trained and (on_disk := list_checkpoints(self._events.folder)[0]):
+            return SaveResult(on_disk[0])  # This process has added nothing to it.
+        step, in_parts, updating = self._loop.step, self.schedule.in_parts, self._loop.phase is StepPhase.UPDATING
+        doubt = "the weights hold NaN." if non_finite_weights else None
+        doubt = "the error came in the middle of an update." if updating else doubt
+        snapshot = self.persist().checkpoint if doubt or self.declared or in_parts else None
+        if snapshot and (doubt or snapshot.step == step):
+            return _fallback(snapshot, doubt)
+        if in_parts and (doubt or self.schedule.last_step == step):
+            return SaveResult()  # This rank's part of the snapshot is in, and waits for the others.
+        try:
+            live = self.write_live(self._state_to_rescue(error))
+        except RecordError as problem:
+            if snapshot := snapshot or self.persist().checkpoint:
+                return _fallback(snapshot, str(problem))
+            self._events.not_saved(str(problem))
+            return SaveResult(problem=str(problem))
+        remarks = [f"Beware: {doubt}"] if live and updating else []
+        remarks += [f"A resume starts from the snapshot of step {snapshot.step}."] if snapshot else []
+        return SaveResult(live, remarks=remarks)
+
+    def write_live(self, state: list[NamedObject]) -> Checkpoint | None:
+        """Write this rank's share of the state as it is now. Raises RecordError."""
+        share, part = self._own_share(state, f"{self._loop.step}-live")
+        return rescue(self._events.folder, share, self._loop.step, part=part) if share else None
+
+    def persist(self) -> SaveResult:
+        """Write the newest snapshot to disk."""
+        with suppress(RuntimeError):  # A copy that a device fault has overtaken never counts.
+            self._snapshotter.wait()
+        try:
+            return SaveResult(persist(self._memory, self._events.folder))
+        except RecordError as problem:
+            return SaveResult(problem=str(problem))
+
+    def find_latest(self, folder: RunFolder, last_step: int) -> CheckpointReader | None:
+        """Return the newest state, in a slot or on disk, from which a `Run` can resume. Raises RecordError."""
+        return newest_resumable(folder, self._memory, last_step, self._events.rank_info)
+
+    def note_resume(self, step: int) -> None:
+        self._first_step = step
+        self.schedule.start_from(step, in_parts=self._events.ranks > 1)
+
+    # The end
+
+    def finalize(self, record_end: Callable[[], None], *, in_step: bool) -> SaveResult:
+        """Do the last writing in this process. What is kept depends on the outcome, which `record_end` records."""
+        with suppress(Exception):
+            self._snapshotter.wait()
+        if self._events.rank_info is None:
+            self._writer.stop()
+        record_end()
+        result = finalize_checkpoints(self._memory, self._events, in_step=in_step)
+        with self._memory.all_held():  # A rank's writer may be joining the parts of all.
+            self._writer.stop()
+        return result
+
+    def close(self, *, device_is_lost: bool = False) -> None:
+        """Stop the writer and empty the slots. With a lost device they stay: unlocking their pages would need it."""
+        self._writer.stop()
+        if not device_is_lost:
+            self._snapshotter.close()
+
+    def _own_share(self, state: Sequence[NamedObject], moment: str | None) -> tuple[list[NamedObject], RankPart | None]:
+        part = part_of(state, self._events.rank_info, moment)
+        if not self._events.rank:
+            return list(state), part
+        return without_replicas(state, self._loop.models) if part else [], part
+
+    def _found_nan(self, name: str) -> None:
+        self._weights.suspect()
+        self._nan_in = name
+
+    def _write_snapshot(self, objects: list[NamedObject], exact: bool, part: RankPart | None) -> None:
+        with self._warn_once_disk:
+            if self._loop.step and not self._weights.check():
+                rescue(self._events.folder, objects, self._loop.step, exact=exact, origin="snapshot", part=part)
+                prune(self._events.folder)
+
+    def _state_to_rescue(self, error: BaseException | None) -> list[NamedObject]:
+        # Freeing a tensor after a device fault can abort the process.
+        if not (error and any(isinstance(link, torch.AcceleratorError) for link in chain_of(error))):
+            gc.collect()
+        self._loop.models.search()
+        state = self.provider.everything(error)
+        if parameter_bytes(state) > _SLOW_TO_WRITE_BYTES:
+            if not self._loop.may_have_trained:
+                raise RecordError("the model is large, and this run has not trained it.")
+            say("relight: saving the weights ...")
+        return state
+
+
+def _fallback(snapshot: Checkpoint, why: str | None) -> SaveResult:
+    return SaveResult(snapshot, remarks=[f"That is the last snapshot: {why}"] if why else [])

@@ -1,0 +1,11 @@
+"""The file that `relight run` gives to python."""
+
+import sys
+
+if __name__ == "__main__":
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # This file's folder; the script's takes its place.
+
+    from relight.runtime.script import main
+
+    main()

@@ -1,0 +1,90 @@
+"""Finding what a `Run` resumes from."""
+
+import shlex
+import sys
+from contextlib import suppress
+
+from relight.record.checkpoint.manifest import POSITION, Checkpoint, list_checkpoints
+from relight.record.config import Program
+from relight.record.events.reader import read_run_state
+from relight.record.folder import RunFolder, runs_at
+from relight.record.rank_info import RankInfo
+from relight.record.shm import SharedMemory
+from relight.state.checkpoint_reader import CheckpointReader
+from relight.torch_utils import distributed
+from relight.util.console import say
+from relight.util.errors import RecordError
+from relight.util.files import display_path
+
+_MAX_RUNS_LOOKED_AT = 20
+
+
+def newest_resumable(
+    folder: RunFolder, memory: SharedMemory, last_step: int = sys.maxsize, rank_info: RankInfo | None = None
+) -> CheckpointReader | None:
+    """Return the newest state with a position in the data, from a slot or from disk, or None if there is none.
+
+    Raises RecordError if there are checkpoints and all are damaged: starting anew would replace them.
+    """
+    checkpoints, problems = list_checkpoints(folder)
+    resumable = [saved for saved in checkpoints if saved.resumable and saved.step <= last_step]
+    with memory.newest() as slot:
+        in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
+    if in_memory and POSITION in in_memory.entries and all(saved.created <= in_memory.created for saved in resumable):
+        return in_memory
+    is_first_rank = rank_info is None or not rank_info.rank
+    peers = rank_info if rank_info and rank_info.size == distributed.world_size() > 1 else None
+    if peers:
+        resumable = _seen_by_all(folder, resumable, peers)
+    for checkpoint in resumable:
+        if damage := _damage(checkpoint, peers):
+            problems.append(damage)
+            continue
+        for problem in problems if is_first_rank else ():
+            say(f"relight: passing over a checkpoint: {problem}")
+        return CheckpointReader.of_checkpoint(checkpoint)
+    if problems:
+        where = display_path(folder.path)
+        raise RecordError(f"cannot resume {where}: {'; '.join(problems)}. Name another folder to start anew.")
+    if checkpoints and is_first_rank:
+        where = display_path(checkpoints[0].path)
+        say(f"relight: {where} lacks the place in the data, so this run starts from the beginning.")
+    return None
+
+
+def _seen_by_all(folder: RunFolder, checkpoints: list[Checkpoint], peers: RankInfo) -> list[Checkpoint]:
+    """Return the checkpoints that every rank sees. A network file system may show a new one to some ranks first."""
+    own = [str(read_run_state(folder).started), *(saved.path.name for saved in checkpoints)]
+    seen = [text.split() for text in distributed.exchange("seen", " ".join(own), peers.attempt)]
+    if any(names[0] != own[0] for names in seen):
+        raise RecordError(
+            f"the ranks do not all have {display_path(folder.path)} as their run folder, so no checkpoint "
+            "could be completed. Name one with --dir or dir= on a file system that all nodes share."
+        )
+    return [saved for saved in checkpoints if all(saved.path.name in names for names in seen)]
+
+
+def _damage(checkpoint: Checkpoint, peers: RankInfo | None) -> str:
+    """Return what is wrong with the checkpoint, or "". Ranks share the reading, and reach one verdict."""
+    found = ""
+    try:
+        for turn, name in enumerate(checkpoint.entries):
+            checkpoint.verify(name, slice((peers.rank + turn) % peers.size, None, peers.size) if peers else slice(None))
+    except RecordError as problem:
+        found = str(problem)
+    return max(distributed.exchange(checkpoint.path.name, found, peers.attempt)) if peers else found
+
+
+def mention_unfinished(program: Program, own: RunFolder) -> None:
+    """Tell the user if the script's previous run is unfinished, and how to resume it."""
+    if program.cwd is None:  # A notebook's runs never count as finished.
+        return
+    with suppress(RecordError):
+        for run in [other for other in runs_at(own.path.parent)[:_MAX_RUNS_LOOKED_AT] if other != own]:
+            run_state = read_run_state(run)
+            if run_state.program and run_state.program.name == program.name and not run_state.live:
+                steps = [saved.step for saved in list_checkpoints(run)[0] if saved.resumable]
+                if run_state.outcome != "finished" and steps and steps[0]:
+                    where = shlex.quote(display_path(run.path))
+                    say(f"relight: starting anew. {where} is unfinished, at step {steps[0]}; --dir {where} resumes it.")
+                return

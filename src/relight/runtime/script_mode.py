@@ -1,0 +1,106 @@
+"""The hooks through which relight learns how a script ends. Imports no torch."""
+
+import ctypes
+import signal
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from relight.record.config import RunConfig
+from relight.record.events.writer import EventWriter
+from relight.runtime.mode import Mode
+from relight.runtime.process import ProtectedProcess
+from relight.runtime.shutdown import ExitReason
+from relight.runtime.tracebacks import hide_own_frames, uncaught_error
+from relight.util.console import say
+from relight.util.patches import Function, Patch
+
+if TYPE_CHECKING:
+    from relight.runtime.wiring import Training
+
+
+class ScriptMode(Mode):
+    """Turns an uncaught error, an exit code and the end of the interpreter into a shutdown."""
+
+    def __init__(
+        self, events: EventWriter, config: RunConfig, ask_for_standby: Callable[[], None] | None = None
+    ) -> None:
+        self.process = ProtectedProcess(events, config, self)
+        self._ask_for_standby = ask_for_standby
+        self._exit_code: object = None
+
+    def take_excepthook(self) -> None:
+        Patch.EXCEPTHOOK.install(self.process.hooks, self._around_excepthook)
+
+    def note_exit_codes(self) -> None:
+        """Watch `sys.exit`. An exit handler is not told the code, and `sys.exit(1)` must not count as finished."""
+        Patch.EXIT.install(self.process.hooks, self._around_exit)
+
+    def script_exited(self, leaving: SystemExit) -> None:
+        """Take a SystemExit as the failure that it may be: launchers such as Hydra catch an error and exit with 1."""
+        if self.process.training is None or self.process.shutdown.outcome:
+            return
+        if type(leaving).__name__ == "SIGTERMException":  # Lightning's answer to SIGTERM saves nothing, and has code 0.
+            self.process.graceful_stop(signal.SIGTERM)
+        elif leaving.code not in (0, None):
+            self._fail(leaving)
+
+    def on_protected(self, training: "Training") -> None:
+        Patch.THREAD_EXCEPTHOOK.install(self.process.hooks, self._around_thread_excepthook)
+
+    def on_run_made(self) -> None:
+        if self._ask_for_standby:
+            self._ask_for_standby()
+
+    def at_exit(self) -> None:
+        shutdown = self.process.shutdown
+        if shutdown.outcome is None and (error := uncaught_error()):
+            self._fail(error, lambda: None)  # The script's own hook has printed it.
+        if shutdown.outcome is None and self._exit_code not in (0, None):
+            self._fail(SystemExit(self._exit_code))
+        self._finish()
+        shutdown.close(self.process.training)
+
+    def _finish(self) -> None:
+        training = self.process.training
+        if training is None or self.process.shutdown.outcome:
+            return
+        try:
+            training.finish()
+        except Exception as error:
+            self._fail(error)
+            _fail_on_exit()
+        else:
+            self.process.reporter.sum_up(training.loop.step)
+
+    def _fail(self, error: BaseException, print_traceback: Callable[[], object] | None = None) -> None:
+        hide_own_frames(error)
+        message = self.process.shut_down(ExitReason(error=error)).message
+        try:
+            if print_traceback:
+                print_traceback()
+        finally:
+            if message:
+                say(f"\n{message}" if print_traceback else message)
+
+    def _around_excepthook(self, original: Function, kind: type, error: BaseException, _: TracebackType | None) -> None:
+        self._fail(error, lambda: original(kind, error, error.__traceback__))
+
+    def _around_thread_excepthook(self, original: Function, failure: threading.ExceptHookArgs) -> None:
+        training, error = self.process.training, failure.exc_value
+        if error and training and threading.get_ident() == training.loop.thread and not isinstance(error, SystemExit):
+            self._fail(error, lambda: original(failure))
+        else:
+            original(failure)
+
+    def _around_exit(self, original: Function, code: object = None, /) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._exit_code = code
+        original(code)
+
+
+def _fail_on_exit() -> None:
+    """Make the exit code 1 from inside an exit handler. `os._exit` would lose what the script's files have buffered."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

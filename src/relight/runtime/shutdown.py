@@ -1,0 +1,153 @@
+"""The end of a training process, whatever brings it about: explain, record, save, and then close."""
+
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from relight.incidents.incident import Incident, Outcome
+from relight.record.checkpoint.manifest import SaveResult
+from relight.record.config import RunConfig
+from relight.record.events.writer import EventWriter
+from relight.report.reporter import Reporter
+from relight.report.text import ending_text, resume_advice, save_result_text
+from relight.runtime.mode import Mode
+from relight.runtime.signals import patient_with_ctrl_c, workers_may_die
+from relight.runtime.tracebacks import incident_without_torch
+from relight.supervisor.watchdog.watchdog import abort
+from relight.util.console import say
+from relight.util.errors import RecordError, chain_of, reason
+
+if TYPE_CHECKING:
+    from relight.runtime.wiring import Training
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitReason:
+    """Why the training ends early. Hooks and signal handlers only build one of these."""
+
+    error: BaseException | None = None  # an uncaught one, or a SystemExit with a code of failure
+    signal: int | None = None  # a request to stop
+    aborted: bool = False  # by the watchdog: the script hangs, or another rank has failed
+    gpu_waits: bool = False  # for other ranks, so that nothing can be read from it
+
+    @property
+    def interrupted(self) -> bool:
+        chain = chain_of(self.error) if self.error else ()
+        return self.signal is not None or any(isinstance(link, KeyboardInterrupt) for link in chain)
+
+    @property
+    def causes(self) -> list[BaseException]:
+        """The errors that need explaining, the last raised first."""
+        chain = chain_of(self.error) if self.error and not self.interrupted else ()
+        return [link for link in chain if not isinstance(link, SystemExit)]
+
+
+@dataclass(frozen=True)
+class ExitReport:
+    """What a shutdown has found and saved. The caller prints `message`, since it may have to follow a traceback."""
+
+    incidents: Sequence[Incident] = ()
+    saved: SaveResult = field(default_factory=SaveResult)
+    message: str = ""
+
+
+class Shutdown:
+    """Owns the outcome of the process. `run` deals with a reason to end early, and `close` records the end.
+
+    They are two calls because the script's own `finally` blocks, threads and exit handlers run in between.
+    """
+
+    def __init__(self, config: RunConfig, events: EventWriter, reporter: Reporter, mode: Mode) -> None:
+        self._config, self._events, self._reporter, self._mode = config, events, reporter, mode
+        self._reason: ExitReason | None = None
+        self.outcome: Outcome | None = None
+
+    def run(self, why: ExitReason, training: "Training | None") -> ExitReport:
+        """Explain, record and save, once for each reason. Never raises."""
+        self.wait_if_aborted()
+        if why.error and self._reason and why.error is self._reason.error:
+            return ExitReport()
+        self._reason, self.outcome = why, "interrupted" if why.interrupted else "failed"
+        if isinstance(why.error, RecordError) and not (training and training.checkpointer.has_trained):
+            return ExitReport()  # A refusal to start or resume. Its message says all, and there is nothing to save.
+        try:
+            with patient_with_ctrl_c(), workers_may_die():
+                incidents = []
+                with suppress(Exception) if why.signal else nullcontext():  # A requested stop saves in any case.
+                    found = self._explain(why, training)
+                    if why.error and self._mode.takes_failure(found):
+                        return ExitReport()
+                    incidents = [self._reporter.report(incident) for incident in found]
+                saved = self._save(why, incidents, training) if training else SaveResult()
+        except (Exception, KeyboardInterrupt) as own_error:
+            if why.causes and not self._reporter.has_stopped:  # The decision on a restart needs an incident.
+                self._reporter.report(incident_without_torch(why.causes[0]))
+            problem = f"the rescue did not finish ({reason(own_error)})."
+            if why.signal:  # The run would otherwise look like one that has stopped in good order.
+                self._events.not_saved(problem)
+            return ExitReport(message=f"relight: {problem}")
+        if not why.interrupted and not all(incident.is_secondary for incident in incidents):
+            abort(self._events)
+        if training is None or why.aborted or not self._config.reports_itself:
+            return ExitReport(incidents, saved)
+        return ExitReport(incidents, saved, self._message(why, incidents, saved, training))
+
+    def wait_if_aborted(self) -> None:
+        """Block for good if another thread is saving after an abort. That thread ends the process."""
+        if self._reason and self._reason.aborted:
+            threading.Event().wait()
+
+    def close(self, training: "Training | None") -> None:
+        """Record the end and do the last writing. The supervisor would too, but it may be dead or never have been."""
+        outcome = self.outcome = self.outcome or "finished"
+        if training is None:
+            self._events.ended(outcome, None)
+            return
+        request = training.stop.request
+        with request.postponed(), workers_may_die():
+            saved = training.checkpointer.finalize(
+                lambda: self._events.ended(outcome, None), in_step=bool(request.agreed)
+            )
+        if saved.problem:
+            say(f"relight: {saved.problem}")
+
+    def _explain(self, why: ExitReason, training: "Training | None") -> list[Incident]:
+        if training is None:
+            return [incident_without_torch(error) for error in why.causes[:1]]
+        # After an abort this is not the training thread, and the supervisor has the incident.
+        return [] if why.aborted else training.explain(why.causes)
+
+    def _save(self, why: ExitReason, incidents: list[Incident], training: "Training") -> SaveResult:
+        loop = training.loop
+        if why.aborted:
+            if why.gpu_waits or not loop.may_have_trained:
+                return SaveResult()
+            training.stop.freeze()
+        elif not (incidents or why.interrupted or loop.step):
+            return SaveResult()
+        with training.stop.request.postponed():
+            non_finite = any(incident.has_non_finite_weights for incident in incidents)
+            saved = training.checkpointer.save_now(why.error, non_finite_weights=non_finite)
+            if why.error and incidents and (batch := training.builder.blamed):
+                training.batch_notes.keep_failed(incidents[0], batch, is_latest=batch is loop.batches.latest)
+        return saved
+
+    def _message(self, why: ExitReason, incidents: list[Incident], result: SaveResult, training: "Training") -> str:
+        saved = save_result_text(result)
+        if why.signal:
+            if self._events.rank:
+                return ""
+            what = f"stopped by {signal.Signals(why.signal).name}"
+        elif incidents:
+            is_anothers = self._events.rank_info and all(incident.is_secondary for incident in incidents)
+            return "" if is_anothers else ending_text(incidents, saved, self._events.ranks)
+        elif saved:
+            what = "interrupted" if why.interrupted else "the script exited with an error"
+        else:
+            return ""  # The traceback has said all there is to say.
+        resumable = training.checkpointer.declared and self._mode.advises_resume
+        advice = resume_advice(self._config.program, self._events.folder) if resumable else ""
+        return "\n".join(filter(None, [f"relight: {what} at step {training.loop.step}", saved, advice]))

@@ -1,0 +1,151 @@
+"""The thread that tells the watchdog where the script is, also while the training thread is stuck. Imports no torch."""
+
+import _thread
+import contextlib
+import faulthandler
+import json
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from relight.record.heartbeat import Doing, StackSample
+from relight.runtime.tracebacks import OWN_FILES
+from relight.supervisor.watchdog.stack_client import DUMP_SIGNAL, GIVE_UP, THREAD_NAME
+from relight.util.files import display_path
+
+if TYPE_CHECKING:
+    from relight.loop.tracker import LoopTracker
+
+_COLLECTIVES = "/torch/distributed/distributed_c10d.py"
+_LOADER = "/torch/utils/data/dataloader.py"
+_COMPILERS = (
+    "/torch/_dynamo/convert_frame.py",
+    "/torch/_inductor/compile_fx.py",
+    "/cpp_extension.py",
+    "/subprocess.py",
+)
+_SOCKETS = ("/socket.py", "/ssl.py")
+
+Frames = Sequence[tuple[FrameType, int]]
+
+
+class StackServer:
+    """Answers each of the watchdog's requests with a sample of the stacks, and calls `abort` when it gives up.
+
+    `abort` is told whether a GPU waits for other ranks, in which case nothing can be read from it.
+    """
+
+    def __init__(self, descriptor: int, abort: Callable[[bool], None]) -> None:
+        self._loop: LoopTracker | None = None  # once the script has imported torch
+        self._socket, self._abort = socket.socket(fileno=descriptor), abort
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(True)
+        self._gpu_waits = False
+        if DUMP_SIGNAL > 0:
+            faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _thread.start_new_thread(self._serve, ())  # `threading` would list it among the script's own.
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def follow(self, loop: "LoopTracker") -> None:
+        self._loop = loop
+
+    def _serve(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+            name.write(THREAD_NAME)  # So that the watchdog does not take these answers for the script's work.
+        with contextlib.suppress(OSError):
+            while request := self._socket.recv(1):
+                sample = StackSample()
+                with contextlib.suppress(Exception):
+                    sample = self._sample()
+                self._socket.sendall(json.dumps(vars(sample)).encode() + b"\n")
+                if request == GIVE_UP:
+                    self._abort(self._gpu_waits)
+
+    def _sample(self) -> StackSample:
+        innermost = sys._current_frames()
+        del innermost[threading.get_ident()]
+        training = self._loop.thread if self._loop and self._loop.thread in innermost else threading.main_thread().ident
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = {ident: _frames(innermost[ident]) for ident in sorted(innermost, key=lambda key: key != training)}
+        frames = next(iter(stacks.values()))
+        own = [(frame, line) for frame, line in frames if self._is_script(frame)]
+        own = own or [(frame, line) for frame, line in frames if self._is_users(frame)]
+        pending, last, count = self._collectives()
+        doing, called = _doing(frames)
+        collective = None if doing == "loader" else called or pending
+        return StackSample(
+            stacks={str(names.get(ident, ident)): _locations(stack) for ident, stack in stacks.items()},
+            file=display_path(own[-1][0].f_code.co_filename) if own else None,
+            line=own[-1][1] if own else None,
+            doing="collective" if collective else doing,
+            collective=collective,
+            last_collective=last,
+            collectives=count,
+            mark=hash((count, *((id(frame.f_code), line, self._values(frame)) for frame, line in frames))),
+        )
+
+    def _is_script(self, frame: FrameType) -> bool:
+        if self._loop is None:
+            return frame.f_globals.get("__name__") == "__main__"
+        from relight.torch_utils.callsite import is_script
+
+        return is_script(frame)
+
+    def _is_users(self, frame: FrameType) -> bool:
+        if self._loop is None:
+            return self._is_script(frame)
+        from relight.torch_utils.callsite import is_users
+
+        return is_users(frame)
+
+    def _values(self, frame: FrameType) -> tuple[int, ...]:
+        """Return a digest of a user's variables. A loop that spends its time on one line shows its progress there."""
+        if not self._is_users(frame):
+            return ()
+        if self._loop is None:
+            variables = list(frame.f_locals.items())
+        else:
+            from relight.torch_utils.variables import variables_of
+
+            variables = variables_of(frame)
+        return tuple(hash(repr(value)) if type(value) in (int, float) else id(value) for _, value in variables)
+
+    def _collectives(self) -> tuple[str | None, str | None, int | None]:
+        """Return the oldest pending collective, the last collective, and the last one's number."""
+        if self._loop is None:
+            return None, None, None
+        from relight.torch_utils.dist_compat import recorded_collectives
+
+        recorded = recorded_collectives()
+        pending = [collective for collective in recorded if collective.pending]
+        self._gpu_waits = any(collective.on_gpu for collective in pending)
+        if not recorded:
+            return None, None, None
+        return pending[0].name if pending else None, recorded[-1].name, recorded[-1].number
+
+
+def _frames(innermost: FrameType) -> Frames:
+    """Return a thread's frames and their lines, outermost first, without relight's own."""
+    frames = reversed(list(traceback.walk_stack(innermost)))
+    return [(frame, line or 0) for frame, line in frames if not frame.f_code.co_filename.startswith(OWN_FILES)]
+
+
+def _locations(frames: Frames) -> list[tuple[str, int, str]]:
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+
+
+def _doing(frames: Frames) -> tuple[Doing, str | None]:
+    """Return what the thread is doing, and the function of torch.distributed that it has called, if any."""
+    codes = [frame.f_code for frame, _ in frames]
+    called = next((code.co_name for code in codes if code.co_filename.endswith(_COLLECTIVES)), None)
+    if not called and any(code.co_filename.endswith(_LOADER) for code in codes):
+        return "loader", None
+    if any(code.co_filename.endswith(_COMPILERS) for code in codes):
+        return "compiling", called
+    return "receiving" if codes and codes[-1].co_filename.endswith(_SOCKETS) else "other", called

@@ -1,0 +1,113 @@
+"""Putting together the parts of the protection that need torch."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torch.optim import Optimizer
+
+from relight.attribution.incidents import IncidentBuilder
+from relight.guard.errors import take_incident
+from relight.guard.gate.gate import Gate
+from relight.guard.ops.kernels import OpGuard
+from relight.incidents.exceptions import is_torchscript_error
+from relight.incidents.incident import Incident
+from relight.loop.tracker import LoopTracker
+from relight.memory.monitor import MemoryMonitor
+from relight.memory.oom.oom_context import is_out_of_memory
+from relight.record.config import RunConfig
+from relight.record.events.writer import EventWriter
+from relight.record.shm import SharedMemory
+from relight.report.reporter import Reporter
+from relight.runtime.batch_notes import BatchNotes
+from relight.runtime.checkpointer import Checkpointer
+from relight.runtime.rank_sync import RankSync
+from relight.runtime.stop_points import StopPoints
+from relight.runtime.torch_hooks import TorchHooks
+from relight.runtime.untracked_state import UntrackedStateWarning
+from relight.runtime.workers import tie_worker_to_trainer
+from relight.supervisor.writer import WriterProcess
+from relight.torch_utils import dist_compat
+from relight.torch_utils.callsite import current_site
+from relight.torch_utils.modules import instances_of
+
+
+class Training:
+    """The loop tracker and everything that listens to it. Making one installs the hooks, and `close` removes them."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        events: EventWriter,
+        reporter: Reporter,
+        memory: SharedMemory,
+        writer: WriterProcess,
+        stop_now: Callable[[int], None],
+    ) -> None:
+        self._undo, self._main_thread = ExitStack(), threading.main_thread().ident
+        self.loop = loop = LoopTracker(events.stepped)
+        self.builder = IncidentBuilder(loop)
+        self.gate = gate = Gate(config.policy, loop, self.builder, reporter.report)
+        self._guard = OpGuard(loop, gate, self.builder)
+        self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
+        self.checkpointer = Checkpointer(loop, gate.weights, events, memory, writer, config)
+        self.batch_notes = BatchNotes(events, memory)
+        self.stop = StopPoints(loop, self.checkpointer, stop_now)
+        hooks = TorchHooks(loop, gate, self._undo)
+        gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
+        loop.set_gate(gate.check)
+        # The gate undoes a bad batch before anything is copied, a step is recorded before it may be the last, and a
+        # stop makes a snapshot needless.
+        loop.add_listeners(gate, gate.weights, gate.rollback, self._guard, self._guard.heuristic, hooks)
+        loop.add_listeners(self.monitor, self.stop, self.checkpointer, self.batch_notes)
+        loop.add_listeners(UntrackedStateWarning(self.checkpointer, events.rank))
+        with ExitStack() as on_error:
+            on_error.callback(self.close)
+            self._install(hooks, is_rank=events.rank_info is not None)
+            on_error.pop_all()
+
+    def close(self) -> None:
+        """Remove every hook."""
+        self._undo.close()
+
+    def close_in_child(self, trainer_pid: int) -> None:
+        """Remove every hook in a forked child, and tie it to the trainer if it is a loader's worker."""
+        # The death signal comes when the thread that forked has ended, so only the main thread's workers can have it.
+        is_worker = current_site().phase == "data" and threading.get_ident() == self._main_thread
+        self.close()
+        if is_worker:
+            tie_worker_to_trainer(trainer_pid)
+
+    def finish(self) -> None:
+        """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
+        self.gate.final_check()
+        self.monitor.final_check()
+        if declared := self.checkpointer.declared:
+            declared.at_finish()
+
+    def explain(self, chain: list[BaseException]) -> list[Incident]:
+        """Return the incidents behind an uncaught error and those that it was raised from, root cause first."""
+        known = [incident for link in chain if (incident := take_incident(link))][:1]
+        on_cpu = self._guard.last_cpu_error
+        if on_cpu and not known and any(map(is_torchscript_error, chain)):
+            known = [on_cpu.incident]
+        if chain and not known and is_out_of_memory(chain[0]):
+            known = [self.monitor.explain(chain[0])]
+        earlier = self.gate.recover(
+            step_is_bad=on_cpu is not None and on_cpu.in_training_step and known == [on_cpu.incident],
+            check_weights=not any(incident.phase == "optimizer" for incident in known),
+        )
+        return earlier + (known or [self.builder.of_exception(error) for error in chain[:1]])
+
+    def _install(self, hooks: TorchHooks, *, is_rank: bool) -> None:
+        hooks.install()
+        self._guard.install(self._undo)
+        self._undo.callback(self.monitor.close)
+        self._undo.callback(self.stop.request.uninstall)
+        if is_rank:
+            dist_compat.switch_on_flight_recorder()
+        if "torch._dynamo" in sys.modules:  # Making an optimizer imports it, so without it there is none to look for.
+            for optimizer in instances_of(Optimizer):
+                if "param_groups" in vars(optimizer):
+                    self.loop.register_optimizer(optimizer)

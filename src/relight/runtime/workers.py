@@ -1,0 +1,64 @@
+"""Making a loader's workers live exactly as long as the trainer."""
+
+import _thread
+import functools
+import multiprocessing.util
+import os
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from relight.runtime.signals import DEFERRED_SIGNALS
+from relight.torch_utils.compat import is_worker_loop
+from relight.torch_utils.patching import wrap
+from relight.util.patches import Patch
+from relight.util.process import die_with_parent
+
+
+def tie_worker_to_trainer(trainer: int) -> None:
+    """Make a loader's worker, which has just been forked, end with the trainer and not before.
+
+    A batch system signals every process of a job. The worker has to outlast that, or the trainer could not finish its
+    step. And it must not outlast the trainer, as it would for seconds or for good after a SIGKILL.
+    """
+    orphaned = signal.SIGRTMAX
+    waited_for = {orphaned, *(number for number in DEFERRED_SIGNALS if signal.getsignal(number) is signal.SIG_DFL)}
+
+    def wait() -> None:
+        while (received := signal.sigwaitinfo(waited_for)).si_pid != trainer and os.getppid() == trainer:
+            pass
+        if received.si_signo == orphaned or os.getppid() != trainer:
+            shutil.rmtree(multiprocessing.util.get_temp_dir(), ignore_errors=True)
+        os._exit(0)
+
+    def starting_a_program(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, waited_for)  # It would inherit the block.
+        try:
+            original(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    wrap(ExitStack(), Patch.POPEN, starting_a_program)
+    signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
+    die_with_parent(trainer, orphaned)
+    _thread.start_new_thread(wait, ())
+
+
+def around_process_start(original: Callable[..., None], process: Any) -> None:
+    """Make a loader's worker that is not forked, as by default from Python 3.14 on, end with the trainer."""
+    is_worker = is_worker_loop(getattr(process, "_target", None))
+    if is_worker and (process._start_method or multiprocessing.get_start_method()) != "fork":
+        process._target = functools.partial(_work_while_trainer_lives, process._target)
+    original(process)
+
+
+def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
+    def wait() -> None:
+        if trainer := multiprocessing.parent_process():
+            trainer.join()
+            os._exit(0)
+
+    _thread.start_new_thread(wait, ())
+    work(*args)

@@ -1,0 +1,151 @@
+"""Reading saved state, on disk or still in a slot, into the script's own objects."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from relight.record.checkpoint.manifest import POSITION, Checkpoint, ManifestEntry, overrides_file, shard_file
+from relight.record.shm import Slot
+from relight.state.serialize.encoding import decode, encode
+from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
+from relight.state.serialize.sharding import Templates, read_shards, spread_like, templates_of
+from relight.state.snapshot.slot_writer import view_of
+from relight.torch_utils.distributed import own_rank
+from relight.util.errors import RecordError
+from relight.util.files import display_path
+from relight.util.format import age, listed
+
+
+@dataclass(frozen=True)
+class CheckpointReader:
+    """Matches the entries of one checkpoint or snapshot to the script's objects, and loads them."""
+
+    where: str
+    step: int
+    created: float
+    entries: Mapping[str, ManifestEntry]
+    tensors: Callable[[str], dict[str, Tensor]]  # by entry; cheap, since they map the file or the slot
+    shards: Callable[[str, Templates], dict[str, Tensor]] = lambda *_: {}
+    ranks: int = 1
+
+    @property
+    def origin(self) -> str:
+        """Where the state comes from and how old it is, for a message."""
+        return f"{self.where}, saved {age(time.time() - self.created)} ago"
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> "CheckpointReader":
+        """Read what this rank saved. With more ranks now than then, the saved ranks' states are handed out in turn."""
+        rank = own_rank() % checkpoint.ranks
+        entries = {name: checkpoint.entry_of_rank(name, rank) for name in checkpoint.entries}
+
+        def tensors(name: str) -> dict[str, Tensor]:
+            overrides = overrides_file(rank, name)
+            with _reading(checkpoint.file(name)):
+                shared = load_file(checkpoint.file(name))
+                return shared | load_file(checkpoint.path / overrides) if overrides in checkpoint.files else shared
+
+        def shards(name: str, templates: Templates) -> dict[str, Tensor]:
+            own = checkpoint.path / shard_file(rank, name)
+            with _reading(own.parent):
+                return read_shards(own.parent, own, entries[name].sharded, templates) if entries[name].sharded else {}
+
+        where = display_path(checkpoint.path)
+        return cls(where, checkpoint.step, checkpoint.created, entries, tensors, shards, checkpoint.ranks)
+
+    @classmethod
+    def of_slot(cls, slot: Slot) -> "CheckpointReader":
+        """Read a snapshot that is still in shared memory."""
+        manifest, memory = slot.manifest(), torch.frombuffer(slot.map(), dtype=torch.uint8)
+        entries, locations = {}, {}
+        for name, fields in manifest["objects"].items():
+            fields.pop("exports", None)
+            locations[name] = fields.pop("tensors")
+            entries[name] = ManifestEntry(**fields, bytes=0, crc32=0)
+
+        def tensors(name: str) -> dict[str, Tensor]:
+            return {key: view_of(memory, location) for key, location in locations[name].items()}
+
+        return cls("the snapshot in memory", manifest["step"], manifest["created"], entries, tensors)
+
+    def state(self, name: str, obj: Any = None) -> Any:
+        """Return the saved state of this name, with its tensors sharded as those of `obj` are."""
+        present = None if obj is None else state_of(obj)
+        templates = templates_of(obj, encode(present).distributed)
+        tensors, shards = self.tensors(name), self.shards(name, templates)
+
+        def tensor(key: str) -> Tensor:
+            if key in shards:
+                return shards[key]
+            if (template := templates(key)) is not None and template.shape == tensors[key].shape:
+                return spread_like(tensors[key], template)
+            # A model copies what it loads, but an optimizer or a dict keeps the very tensors that it is given.
+            return tensors[key] if isinstance(obj, nn.Module) else tensors[key].clone()
+
+        return decode(self.entries[name].state, tensor, present)
+
+    def load(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> None:
+        """Load each object from the entry that `match` has named for it."""
+        for name, saved in names.items():
+            load_state(objects[name], self.state(saved, objects[name]))
+
+    def match(self, objects: Mapping[str, Any]) -> dict[str, str]:
+        """Return, for each object, the name of its entry. Raises RecordError unless exactly one entry fits."""
+        names: dict[str, str] = {}
+        for name, obj in objects.items():
+            taken = (POSITION, *names.values())
+            free = [saved for saved, entry in self.entries.items() if entry.kind == kind_of(obj) and saved not in taken]
+            same_variable = [saved for saved in free if self.entries[saved].variable == name]
+            candidates = same_variable or ([name] if name in free else free)
+            misfits = {saved: self._misfit(saved, obj) for saved in candidates}
+            fitting = [saved for saved, misfit in misfits.items() if misfit is None]
+            if len(fitting) > 1:
+                raise RecordError(f"{name} could be {listed(fitting)}: pass it under one of those names")
+            if not fitting:
+                why = next(iter(misfits.values()), "nothing of its kind was saved")
+                raise RecordError(f"{name} does not fit: {why}")
+            names[name] = fitting[0]
+        return names
+
+    def _misfit(self, saved: str, obj: Any) -> str | None:
+        """Return why the entry cannot be loaded into `obj`, or None if it can."""
+        entry = self.entries[saved]
+        if isinstance(obj, nn.Module):
+            return self._model_misfit(saved, obj)
+        if entry.type != type_of(obj):
+            return f"it is of type {type_of(obj)}, and the saved one of type {entry.type}"
+        if isinstance(obj, Optimizer):
+            have = [len(group["params"]) for group in obj.param_groups]
+            had = [len(group["params"]) for group in entry.state.get("param_groups", obj.param_groups)]
+            return None if have == had else f"its groups have {have} parameters, and the saved ones {had}"
+        return None
+
+    def _model_misfit(self, saved: str, model: nn.Module) -> str | None:
+        state, saved_keys = state_of(model), self.entries[saved].state
+        if missing := [key for key in state if key not in saved_keys]:
+            return f"the checkpoint lacks {listed(missing)}"
+        if surplus := [key for key in saved_keys if key not in state]:
+            return f"the model lacks {listed(surplus)}"
+        for key, tensor in self.tensors(saved).items():
+            value = state.get(key)
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
+                return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
+        return None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a RecordError that names it."""
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise RecordError(f"{display_path(path)} is damaged: {error}") from error

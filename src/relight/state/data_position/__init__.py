@@ -1,0 +1,1 @@
+"""Recording where a script is in its loops, and getting back there."""

@@ -1,0 +1,1 @@
+"""Saving and resuming the state of several ranks."""

@@ -1,0 +1,61 @@
+"""Deciding which rank saves what."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from relight.loop.models import ModelRegistry
+from relight.record.checkpoint.manifest import POSITION
+from relight.record.checkpoint.shards import RankPart
+from relight.record.rank_info import RankInfo
+from relight.state.serialize.objects import NamedObject
+from relight.state.serialize.sharding import is_split
+from relight.torch_utils import dist_compat, distributed
+from relight.torch_utils.modules import parameters_of
+from relight.util.errors import RecordError
+
+
+def part_of(state: Sequence[NamedObject], rank_info: RankInfo | None, moment: str | None) -> RankPart | None:
+    """Return this rank's part of a checkpoint, or None if rank 0 holds all of it. Raises RecordError.
+
+    `moment` tells which parts belong together, and is the same on all ranks. Without one the position in the data
+    serves: under Join, ranks at the same position have taken different numbers of steps.
+    """
+    position = next((named.obj for named in state if named.name == POSITION), None)
+    sharded = any(is_split(weight) for named in state for weight in _parameters(named.obj))
+    if sharded and rank_info is None:
+        raise RecordError("the weights are sharded across ranks that were not started by --nproc or torchrun.")
+    if rank_info is None or rank_info.size == 1 or not (sharded or position):
+        return None
+    if moment is None and position:
+        moment = ".".join(map(str, (*position["place"], position["pass"]["consumed"] if position["pass"] else "")))
+    return RankPart.of(rank_info, str(moment))
+
+
+def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> list[NamedObject]:
+    """Return the state without what rank 0 saves for all: DDP's parameters, and torch's optimizers' state for them."""
+    weights = [weight for ddp in world_wide_ddp(models) for weight in dist_compat.reduced_parameters(ddp)]
+    tensors = list(weights)
+    for named in state:
+        if isinstance(named.obj, Optimizer) and type(named.obj).__module__.startswith("torch.optim."):
+            values = (value for weight in weights for value in named.obj.state.get(weight, {}).values())
+            tensors += [value for value in values if type(value) is Tensor]
+    addresses = frozenset(tensor.data_ptr() for tensor in tensors if not tensor.is_sparse and tensor.numel())
+    return [dataclasses.replace(named, kept_elsewhere=addresses) for named in state]
+
+
+def world_wide_ddp(models: ModelRegistry) -> list[DistributedDataParallel]:
+    """Return the DDP models that span all ranks, less those with a communication hook, whose replicas may differ."""
+    modules = (module for root in models.roots for module in root.modules())
+    found = (module for module in modules if isinstance(module, DistributedDataParallel))
+    size = distributed.world_size()
+    return [ddp for ddp in found if ddp.process_group.size() == size and not dist_compat.has_comm_hook(ddp)]
+
+
+def _parameters(obj: object) -> list[Tensor]:
+    if isinstance(obj, Optimizer):
+        return parameters_of(obj)
+    return list(obj.parameters()) if isinstance(obj, nn.Module) else []

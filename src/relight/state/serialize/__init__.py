@@ -1,0 +1,1 @@
+"""Turning objects into JSON and tensors, and back."""

@@ -1,0 +1,167 @@
+"""Encoding a state dict as JSON plus named tensors, and back. Nothing is pickled, so loading runs no code."""
+
+import base64
+import importlib
+import math
+import sys
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
+from relight.state.serialize.tensors import why_unstorable
+from relight.torch_utils.compat import local_part
+
+
+@dataclass
+class Encoded:
+    """A state as a JSON `tree`, in which tags such as `$tensor` stand for what JSON lacks, and the tensors it names."""
+
+    tree: Any = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # "path (why)" for each value that has no safe form
+    distributed: dict[str, Tensor] = field(default_factory=dict)  # the DTensors; `tensors` has this rank's shards
+    sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of those that are split
+    offsets: dict[str, list[int]] = field(default_factory=dict)  # where this rank's shards lie in the whole
+
+
+_LEFT_OUT = {"$missing": None}
+
+
+def encode(state: Any) -> Encoded:
+    """Split a state into JSON and tensors. A value that has no safe form is left out, and listed."""
+    encoded = Encoded()
+    encoded.tree = _encode(state, "", encoded)
+    return encoded
+
+
+def _encode(value: Any, path: str, into: Encoded) -> Any:
+    """Return the JSON for the value at `path`, and add its tensors to `into`."""
+
+    def items(values: Any) -> list[Any]:
+        return [_encode(item, _join(path, index), into) for index, item in enumerate(values)]
+
+    if type(value) is Tensor:  # the commonest case, and quicker than isinstance
+        return _encode_tensor(value, path, into)
+    if value is None or type(value) in (bool, int, str):
+        return value
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufU":
+        form = {"dtype": value.dtype.str, "shape": value.shape, "scalar": isinstance(value, numpy.generic)}
+        return {"$numpy": {**form, "data": base64.b64encode(value.tobytes()).decode()}}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if isinstance(value, Tensor):
+        return _encode_tensor(value, path, into)
+    if isinstance(value, Mapping):
+        pairs = [(key, _encode(item, _join(path, key), into)) for key, item in value.items()]
+        if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
+            return dict(pairs)
+        tag = "$counter" if isinstance(value, Counter) else "$dict"
+        return {tag: [[_encode(key, _join(path, "key"), into), subtree] for key, subtree in pairs]}
+    if isinstance(value, list):
+        return items(value)
+    if isinstance(value, deque):
+        return {"$deque": [items(value), value.maxlen]}
+    if isinstance(value, (tuple, set, frozenset)):
+        return {"$tuple" if isinstance(value, tuple) else "$set": items(value)}
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, (torch.device, PurePath)):
+        return {"$device" if isinstance(value, torch.device) else "$path": str(value)}
+    into.left_out.append(f"{path} (a {type(value).__name__})")
+    return _LEFT_OUT
+
+
+def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
+    if type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor):  # There is nothing to lose yet.
+        return _LEFT_OUT
+    local = local_part(tensor) if is_distributed(tensor) else tensor
+    if why := "it is a partial sum" if is_partial(tensor) else why_unstorable(local):
+        into.left_out.append(f"{path} ({why})")
+        return _LEFT_OUT
+    name = path or "tensor"
+    while name in into.tensors or name in into.sharded or name == "__metadata__":
+        name += "_"
+    if local is not tensor:
+        into.distributed[name] = tensor
+    if is_split(tensor):
+        into.sharded[name] = list(tensor.shape)
+        if (offsets := offsets_to_save(tensor)) is not None:
+            into.tensors[name], into.offsets[name] = local.detach(), offsets
+        return {"$tensor": name}
+    if tensor.layout != torch.strided:
+        into.tensors[name] = tensor.detach().to_dense()
+        return {"$sparse": [name, tensor.sparse_dim()]}
+    into.tensors[name] = local.detach()
+    return {"$tensor": name}
+
+
+def _join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
+    """Rebuild a state from its JSON, with `tensor` to fetch each tensor by name.
+
+    A value that was left out is taken from the same path in `present`, the state that is being replaced.
+    """
+
+    def at(key: Any, subtree: Any) -> Any:
+        return decode(subtree, tensor, _member(present, key))
+
+    def items(subtrees: list[Any]) -> list[Any]:
+        return [at(index, subtree) for index, subtree in enumerate(subtrees)]
+
+    match tree:
+        case list():
+            return items(tree)
+        case {"$tensor": name}:
+            return tensor(name)
+        case {"$sparse": [name, sparse_dims]}:
+            return tensor(name).to_sparse(sparse_dims)
+        case {"$dict": pairs} | {"$counter": pairs}:
+            decoded = {(key := decode(raw, tensor)): at(key, subtree) for raw, subtree in pairs}
+            return Counter(decoded) if "$counter" in tree else _like(present, decoded)
+        case {"$tuple": subtrees}:
+            return tuple(items(subtrees))
+        case {"$set": subtrees}:
+            return set(items(subtrees))
+        case {"$deque": [subtrees, maxlen]}:
+            return deque(items(subtrees), maxlen)
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return base64.b64decode(text)
+        case {"$dtype": name} if isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        case {"$device": name}:
+            return torch.device(name)
+        case {"$path": text}:
+            return Path(text)
+        case {"$numpy": form}:
+            flat = importlib.import_module("numpy").frombuffer(base64.b64decode(form["data"]), form["dtype"])
+            return flat[0] if form["scalar"] else flat.reshape(form["shape"]).copy()
+        case {"$missing": _}:
+            return present
+        case dict():
+            return _like(present, {key: at(key, subtree) for key, subtree in tree.items()})
+    return tree
+
+
+def _like(present: Any, decoded: dict[Any, Any]) -> dict[Any, Any]:
+    """Return `decoded` as a defaultdict if it replaces one, since a default factory cannot be saved."""
+    return defaultdict(present.default_factory, decoded) if isinstance(present, defaultdict) else decoded
+
+
+def _member(container: Any, key: Any) -> Any:
+    if isinstance(container, Mapping):
+        return container.get(key)
+    return container[key] if isinstance(container, (list, tuple)) and key in range(len(container)) else None

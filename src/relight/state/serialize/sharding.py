@@ -1,0 +1,119 @@
+"""Saving this rank's shard of a DTensor, as FSDP2 makes them, and putting such a tensor together again."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.optim import Optimizer
+
+from relight.record.checkpoint.safetensors import open_tensor_file
+from relight.torch_utils import compat, dist_compat
+from relight.torch_utils.modules import parameters_of
+
+Templates = Callable[[str], Tensor | None]  # for a saved tensor's name, the DTensor whose layout it is to have
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Return whether this is a DTensor, without importing that class."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def is_split(tensor: Any) -> bool:
+    """Return whether this is a DTensor of which each rank holds only a shard."""
+    if not is_distributed(tensor) or not tensor.numel():
+        return False
+    dimensions = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return any(size > 1 and not placement.is_replicate() for size, placement in dimensions)
+
+
+def is_partial(tensor: Any) -> bool:
+    """Return whether this is a DTensor that still awaits a reduction over the ranks."""
+    return is_distributed(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
+def offsets_to_save(tensor: Any) -> list[int] | None:
+    """Return where this rank's shard lies in the whole, or None if it is empty or a copy of another rank's."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None or not compat.local_part(tensor).numel():
+        return None
+    is_copy = any(index and how.is_replicate() for index, how in zip(coordinate, tensor.placements, strict=True))
+    return None if is_copy else dist_compat.offsets_of(tensor)
+
+
+def templates_of(obj: object, present: Mapping[str, Tensor]) -> Templates:
+    """Return the templates for loading into `obj`, whose state has the DTensors `present`.
+
+    A new optimizer has no state yet, and will lay it out as its parameters are.
+    """
+    parameters = parameters_of(obj) if isinstance(obj, Optimizer) else []
+
+    def template(name: str) -> Tensor | None:
+        index = re.match(r"state\.([0-9]+)\.", name)
+        found = parameters[int(index[1])] if index and int(index[1]) < len(parameters) else None
+        return present.get(name, found if found is not None and is_distributed(found) else None)
+
+    return template
+
+
+def spread_like(whole: Tensor, template: Any) -> Tensor:
+    """Return `whole` as a DTensor like `template`. Only this rank's shard is read, and no other rank takes part."""
+    local = compat.local_part(template)
+    box = zip(dist_compat.offsets_of(template), local.shape, strict=True)
+    return _with_shard(whole[tuple(slice(start, start + length) for start, length in box)], template)
+
+
+def read_shards(
+    folder: Path, own_file: Path, shapes: Mapping[str, list[int]], templates: Templates
+) -> dict[str, Tensor]:
+    """Read the sharded tensors, each laid out as its template, or whole if it has none.
+
+    The shards may be those of another number of ranks.
+    """
+    own, header = (load_file(own_file), open_tensor_file(own_file)) if own_file.exists() else ({}, {})
+    found, others = {}, {}
+    for name, shape in shapes.items():
+        template = templates(name)
+        template = template if template is not None and list(template.shape) == shape else None
+        if template is not None and name in own and _is_own(own[name], header[name].offsets, template):
+            found[name] = _with_shard(own[name], template)
+        else:
+            others[name] = template
+    return found | (_resharded(folder, shapes, others) if others else {})
+
+
+def _is_own(shard: Tensor, offsets: tuple[int, ...] | None, template: Tensor) -> bool:
+    """Return whether a saved shard is just the one that this rank holds of `template`."""
+    return shard.shape == compat.local_part(template).shape and list(offsets or ()) == dist_compat.offsets_of(template)
+
+
+def _resharded(folder: Path, shapes: Mapping[str, list[int]], wanted: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Put the wanted tensors together from the files of all ranks, with torch.distributed.checkpoint."""
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    reader = HuggingFaceStorageReader(str(folder))
+    saved: Any = reader.read_metadata().state_dict_metadata
+    targets = {
+        name: torch.empty(shapes[name], dtype=saved[name].properties.dtype, device="cpu")
+        if template is None
+        else torch.empty_like(template.detach(), dtype=saved[name].properties.dtype)
+        for name, template in wanted.items()
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that it reads without the other ranks.
+        load(targets, storage_reader=reader, no_dist=True)
+    return targets
+
+
+def _with_shard(shard: Tensor, template: Any) -> Tensor:
+    """Return a DTensor that is laid out as `template`, with a copy of `shard` as this rank's part."""
+    from torch.distributed.tensor import DTensor
+
+    local = shard.to(compat.local_part(template).device, copy=True, memory_format=torch.contiguous_format)
+    mesh, placements = template.device_mesh, template.placements
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=template.shape, stride=template.stride())

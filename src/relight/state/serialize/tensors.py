@@ -1,0 +1,59 @@
+"""Tensors as the bytes that a safetensors file holds."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from relight.record.checkpoint.safetensors import StoredTensor
+from relight.torch_utils.compat import is_wrapper_subclass
+
+SAFETENSORS_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+
+
+def why_unstorable(tensor: Tensor) -> str | None:
+    """Return why safetensors cannot hold this tensor, or None if it can."""
+    if tensor.is_meta:
+        return "it has no values yet"
+    if (type(tensor) is not Tensor and is_wrapper_subclass(tensor)) or tensor.is_nested:
+        return f"a {type(tensor).__name__}"
+    return None if tensor.dtype in SAFETENSORS_DTYPES else f"safetensors has no {tensor.dtype}"
+
+
+def stored(tensor: Tensor, inspect: Callable[[Tensor], None] = lambda _: None) -> StoredTensor:
+    """Prepare a tensor for writing. It is copied to the host only when it is read, and `inspect` sees that copy."""
+
+    def read() -> Iterator[memoryview]:
+        host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        inspect(host)
+        yield memoryview((ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b"")
+
+    dtype, shape = SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)
+    return StoredTensor(dtype=dtype, shape=shape, item_bytes=tensor.itemsize, total_bytes=tensor.nbytes, read=read)
+
+
+def tensor_to_bytes(tensor: Tensor) -> bytes:
+    host = tensor.cpu().contiguous()
+    return ctypes.string_at(host.data_ptr(), host.nbytes)
+
+
+def bytes_to_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

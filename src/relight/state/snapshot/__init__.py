@@ -1,0 +1,1 @@
+"""Copying the training state into shared memory."""

@@ -1,0 +1,268 @@
+"""Taking snapshots: copies of the state in shared memory, which count only once they are whole and checked."""
+
+import dataclasses
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.record.checkpoint.shards import RankPart
+from relight.record.shm import PersistState, SharedMemory
+from relight.state.serialize.objects import NamedObject
+from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
+from relight.state.snapshot.tensor_index import TensorIndex
+from relight.torch_utils import compat
+from relight.torch_utils.warn_once import WarnOnce
+from relight.util.cgroup import free_host_memory
+from relight.util.console import say
+from relight.util.errors import reason
+from relight.util.format import format_bytes
+from relight.util.process import ProcessId
+
+_SHARE_OF_FREE_MEMORY = 0.5
+_COSTS_KEPT = 3
+_MAX_INLINE_CHECK_BYTES = 16 << 20  # A larger copy is checked in a thread.
+
+
+@dataclass
+class _PendingCopy:
+    """A snapshot on its way into a slot."""
+
+    writer: SlotWriter
+    manifest: dict[str, Any]
+    index: TensorIndex  # holds the tensors, so that the device does not reuse their memory while it is read
+    held: bool
+    disk: PersistState
+    spent_s: float = 0.0
+    events: list[tuple[torch.device, torch.Event, torch.Event]] = field(default_factory=list)  # start and end
+    versions: dict[int, int] = field(default_factory=dict)  # of the tensors that a side stream reads
+
+
+class Snapshotter:
+    """Copies the state into the older slot, checks the copy for NaN, and commits it.
+
+    `on_nan` gets the name of a tensor that has newly turned non-finite. That snapshot is not committed.
+    """
+
+    def __init__(self, memory: SharedMemory, on_nan: Callable[[str], None] = lambda _: None) -> None:
+        self.memory = memory
+        self.costs_s: deque[float] = deque(maxlen=_COSTS_KEPT)
+        self._writers = [SlotWriter(slot) for slot in memory.slots]
+        self._on_nan = on_nan
+        self._layout = SlotLayout([])
+        self._copy: _PendingCopy | None = None
+        self._checker: threading.Thread | None = None
+        self._streams: dict[torch.device, torch.Stream] = {}
+        self._may_overlap = True
+        self._non_finite: set[str] | None = None
+        self._process = dataclasses.asdict(ProcessId.current())
+        self._warn_once = WarnOnce("The check of a snapshot")
+
+    @property
+    def has_slots(self) -> bool:
+        return bool(self._writers)
+
+    @property
+    def usual_cost_s(self) -> float:
+        """The median time that the last few snapshots took. A single stall says nothing of the next."""
+        return sorted(self.costs_s)[(len(self.costs_s) - 1) // 2] if self.costs_s else 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether a snapshot is still being copied or checked."""
+        return self._copy is not None or (self._checker is not None and self._checker.is_alive())
+
+    def take(
+        self,
+        state: Sequence[NamedObject],
+        step: int,
+        *,
+        exact: bool,
+        overlap: bool,
+        hold: bool = False,
+        part: RankPart | None = None,
+        disk: PersistState = PersistState.NOT_ASKED,
+    ) -> None:
+        """Start a snapshot, unless no slot can be had.
+
+        With `overlap` the caller promises that the weights will not change before `before_update`, so they are copied
+        beside the forward pass. With `hold` the snapshot counts only after `release`.
+        """
+        self.wait()
+        started = time.perf_counter()
+        index = TensorIndex(state)
+        gathered_s = time.perf_counter() - started
+        if (writer := self._claim_slot(index.tensors)) is None:
+            return
+        started = time.perf_counter() - gathered_s  # Reserving the memory is not a cost that recurs.
+        manifest = {"step": step, "exact": exact, "created": time.time(), "process": self._process}
+        manifest |= {"notes": index.notes, "objects": index.describe_at(self._layout.locations)}
+        manifest |= {"part": vars(part)} if part else {}
+        copy = _PendingCopy(writer, manifest, index, hold, disk)
+        try:
+            self._start(copy, index.changed_only_by_update if overlap and self._may_overlap else set())
+        except BaseException:
+            writer.slot.unlock()
+            raise
+        copy.spent_s, self._copy = time.perf_counter() - started, copy
+        self.poll()
+
+    def release(self) -> None:
+        """Let a snapshot that was taken with `hold` count."""
+        if self._copy:
+            self._copy.held = False
+            self.poll()
+
+    def abandon_held(self) -> bool:
+        """Drop a snapshot that was taken with `hold`, and return whether there was one."""
+        held = self._copy is not None and self._copy.held
+        if held:
+            self.before_update()
+            self._drop()
+        return held
+
+    def before_update(self) -> None:
+        """Make the device, and not the host, wait for the copy before the weights change."""
+        if copy := self._copy:
+            torn = self._torn(copy)
+            for device, _, done in copy.events:
+                torch.accelerator.current_stream(device).wait_event(done)
+            copy.versions = {}
+            if torn:
+                self._drop()
+
+    def poll(self) -> None:
+        """Check and commit the pending copy if the device has finished it."""
+        copy = self._copy
+        if copy is None or copy.held or not all(done.query() for _, _, done in copy.events):
+            return
+        if self._torn(copy):
+            self._drop()
+            return
+        self._copy, copy.index.tensors = None, []
+        copy.spent_s += max((start.elapsed_time(done) / 1000 for _, start, done in copy.events), default=0)
+        if self._layout.size > _MAX_INLINE_CHECK_BYTES:
+            self._checker = threading.Thread(target=self._commit, args=(copy,), name="relight-snapshot")
+            self._checker.start()
+        else:
+            self._commit(copy)
+
+    def wait(self) -> None:
+        """Wait until the last snapshot has been committed or dropped."""
+        try:
+            for _, _, done in self._copy.events if self._copy and not self._copy.held else ():
+                done.synchronize()
+            self.poll()
+        finally:
+            if self._copy:
+                self._drop()
+            if self._checker:
+                self._checker.join()
+
+    def close(self) -> None:
+        """Give the memory back, and with it the snapshots."""
+        self.wait()
+        while self._writers:
+            self._writers.pop().release()
+
+    def _start(self, copy: _PendingCopy, overlappable: set[int]) -> None:
+        """Copy the tensors on the host, and queue the copies of the rest: the `overlappable` on a side stream."""
+        tensors = copy.index.tensors
+        for device, indices in indices_by("device", tensors).items():
+            if device.type == "cpu":
+                copy.writer.copy(indices, tensors)
+                continue
+            main = torch.accelerator.current_stream(device)
+            if device not in self._streams:
+                self._streams[device] = torch.Stream(device)
+            side, overlapped = self._streams[device], [index for index in indices if index in overlappable]
+            start, done = (torch.Event(device, enable_timing=True) for _ in range(2))
+            start.record(main)
+            # The forward pass changes buffers, so those go ahead of it, in its own stream.
+            copy.writer.copy([index for index in indices if index not in overlappable], tensors)
+            side.wait_stream(main)
+            with side:
+                copy.writer.copy(overlapped, tensors)
+            done.record(side)
+            copy.events.append((device, start, done))
+            copy.versions.update((index, compat.version(tensors[index])) for index in overlapped)
+
+    def _torn(self, copy: _PendingCopy) -> bool:
+        """Return whether the script has written to a tensor during its copy. If so, no later copy overlaps."""
+        torn = any(compat.version(copy.index.tensors[index]) != seen for index, seen in copy.versions.items())
+        self._may_overlap &= not torn
+        return torn
+
+    def _drop(self) -> None:
+        if copy := self._copy:
+            self._copy = None
+            copy.writer.slot.unlock()
+
+    def _commit(self, copy: _PendingCopy) -> None:
+        """Mark the slot as valid, unless a tensor has turned non-finite since the last snapshot."""
+        started, slot = time.perf_counter(), copy.writer.slot
+        try:
+            with self._warn_once:
+                copy.writer.finish_copy()
+                # Infinity is at home in a mask, an observer or Adam's second moment, but not in a weight.
+                found = {index: nan for index, nan in copy.writer.non_finite().items() if index in copy.index.vital}
+                names = {copy.index.names[index] for index, nan in found.items() if nan or index in copy.index.weights}
+                if self._non_finite is not None and (new := names - self._non_finite):
+                    self._on_nan(min(new))
+                    return
+                self._non_finite = names
+                sequence = 1 + max(other.sequence for other in self.memory.slots)
+                slot.commit(sequence, json.dumps(copy.manifest).encode(), self._layout.size, copy.disk)
+        finally:
+            slot.unlock()
+            self.costs_s.append(copy.spent_s + time.perf_counter() - started)
+
+    def _claim_slot(self, tensors: list[Tensor]) -> SlotWriter | None:
+        """Lock and invalidate the older slot, or the newer if the older is still to be written to disk."""
+        if self._layout.signature != signature_of(tensors):
+            self._layout = SlotLayout(tensors)
+            self._fit_into_memory(self._layout.size)
+        for writer in sorted(self._writers, key=lambda one: (one.slot.disk is PersistState.WANTED, one.slot.sequence)):
+            if not writer.slot.lock(wait=len(self._writers) == 1):
+                continue
+            try:
+                writer.slot.invalidate()
+                writer.arrange(self._layout, tensors)
+            except OSError as error:
+                needed = format_bytes(self._layout.size)
+                self._give_up_slot(writer, f"{needed} of shared memory cannot be had ({reason(error)})")
+                return self._claim_slot(tensors)
+            return writer
+        return None
+
+    def _fit_into_memory(self, needed: int) -> None:
+        """Give up slots, the older first, until the rest fit into this rank's share of the host's free memory."""
+        available = free_host_memory() / _ranks_on_this_host() + sum(writer.slot.size for writer in self._writers)
+        room = available * _SHARE_OF_FREE_MEMORY
+        while len(self._writers) * needed > room:
+            older = min(self._writers, key=lambda writer: writer.slot.sequence)
+            older.slot.lock(wait=True)
+            why = f"a snapshot takes {format_bytes(needed)}, and the host can spare {format_bytes(room)}"
+            self._give_up_slot(older, why)
+
+    def _give_up_slot(self, writer: SlotWriter, why: str) -> None:
+        self._writers.remove(writer)
+        writer.release()
+        writer.slot.unlock()
+        if self._writers:
+            say(f"relight: {why}. One snapshot is kept in memory, not two: a fault in a copy falls back on the disk.")
+        else:
+            say(f"relight: {why}. None is kept in memory: training pauses every few minutes to write one to disk.")
+
+
+def _ranks_on_this_host() -> int:
+    """Return how many ranks share the host's memory. All see the same free memory, and reserve at the same moment."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(count), 1) if count.isdecimal() else 1

@@ -1,0 +1,1 @@
+"""The ways to start one attempt of a run."""

@@ -1,0 +1,85 @@
+"""Running the script as one process."""
+
+import dataclasses
+
+from relight.record.checkpoint.manifest import POSITION
+from relight.record.checkpoint.persist import finalize_checkpoints
+from relight.record.config import RunConfig
+from relight.record.events.reader import RunState, run_state_if_readable
+from relight.record.events.writer import EventWriter
+from relight.record.failed_batch import FailedBatch, write_failed_batch
+from relight.record.shm import SharedMemory
+from relight.report.text import ending_text, save_result_text
+from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death
+from relight.supervisor.launchers.base import Attempt, resumable_step
+from relight.supervisor.restart import Fault
+from relight.supervisor.spawn import ExitStatus, Spawner
+from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG
+from relight.util.console import say
+from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
+
+
+class SingleLauncher:
+    """Starts one trainer for each attempt. It holds the slots, so a new trainer finds the last snapshot in memory."""
+
+    def __init__(self, events: EventWriter, *, may_restart: bool) -> None:
+        self.spawner = Spawner(events.folder.output, may_restart=may_restart)
+        self._events, self._memory = events, SharedMemory.create()
+
+    def run_attempt(self, config: RunConfig) -> Attempt:
+        self._memory.note_batch({})
+        status = self.spawner.run_trainer(config, self._events, self._memory)
+        run_state = self._clean_up_after(status)
+        exit_code = EXIT_CODE_OF_A_HANG if status.ended_by_watchdog else status.exit_code
+        outcome = "failed" if status.ended_by_watchdog else classify_exit(exit_code, run_state.outcome)
+        if outcome == "failed" and not run_state.under_way and self.spawner.fall_back_to_cold_start():
+            self._events.restarted(None)
+            return self.run_attempt(config)
+        if outcome != "failed" or not run_state.stops:
+            return Attempt(outcome, exit_code)
+        fault = Fault(
+            incident=run_state.stops[0],
+            crashed=-exit_code in CRASHES and run_state.outcome is None,
+            under_way=run_state.under_way,
+            batch=self._memory.current_batch().get("number"),
+            saved_step=self._saved_step(),
+        )
+        return Attempt(outcome, exit_code, fault)
+
+    def _clean_up_after(self, status: ExitStatus) -> RunState:
+        """Save, record and say what the trainer could not, and return the run's state after that."""
+        run_state = run_state_if_readable(self._events.folder)
+        if run_state.writer:
+            run_state.writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+        status.drain()
+        if run_state.outcome is None and status.exit_code == 0:
+            self._events.ended("finished", 0)
+        saved = finalize_checkpoints(self._memory, self._events)
+        incidents = []
+        if status.ended_by_watchdog:
+            incidents += run_state.stops[:1]
+        elif status.exit_code < 0 and run_state.outcome != "interrupted" and not run_state.stops:
+            batch = self._memory.current_batch()
+            incidents.append(death := explain_death(status, run_state.steps, batch))
+            if death.samples is not None:
+                failed = FailedBatch(step=batch["step"], loop=batch["loop"], keys=batch["keys"])
+                write_failed_batch(self._events.folder, failed, {})
+            self._events.incident(death)
+        elif run_state.stops and (better := explain_dead_worker(status, run_state.stops[-1])):
+            self._events.diagnosed(better)
+            incidents.append(better)
+        # The trainer has said what it saved, unless it died first or its save failed.
+        is_news = (run_state.not_saved and saved.checkpoint) or (status.exit_code and not run_state.outcome)
+        if message := ending_text(incidents, save_result_text(saved) if is_news else ""):
+            say(message)
+        run_state = run_state_if_readable(self._events.folder)
+        if incidents and not run_state.stops:  # The disk is full, but the decision on a restart needs the incident.
+            return dataclasses.replace(run_state, incidents=[*run_state.incidents, *incidents])
+        return run_state
+
+    def _saved_step(self) -> int:
+        """Return the step at which a restart would begin: that of the newest slot, or else of a checkpoint."""
+        with self._memory.newest() as slot:
+            if slot and POSITION in (manifest := slot.manifest())["objects"]:
+                return int(manifest["step"])
+        return resumable_step(self._events.folder)

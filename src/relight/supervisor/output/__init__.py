@@ -1,0 +1,1 @@
+"""Passing the trainer's output on, and keeping a copy."""

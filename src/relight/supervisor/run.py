@@ -1,0 +1,107 @@
+"""`relight run`: choosing how the script is started, and starting it again for as long as the restart policy says."""
+
+import dataclasses
+import resource
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from relight.record.config import RunConfig
+from relight.record.events.reader import run_state_if_readable
+from relight.record.events.writer import EventWriter
+from relight.record.failed_batch import forget_failed_batch
+from relight.record.rank_info import RankInfo
+from relight.record.rank_join import start_or_join
+from relight.report.start_warning import start_warning
+from relight.report.text import ending_text, resume_advice
+from relight.supervisor.launchers.base import Launcher
+from relight.supervisor.launchers.single import SingleLauncher
+from relight.supervisor.launchers.torchrun import Nodes, TorchrunLauncher, follow_first_node
+from relight.supervisor.rank_agent import RankAgent
+from relight.supervisor.restart import Fault, RestartPolicy
+from relight.supervisor.spawn import Spawner
+from relight.util.console import say
+from relight.util.errors import RecordError
+from relight.util.process import shell_exit_code
+from relight.util.signals import exit_by_signal
+
+_REPLAY_LIMIT_S = 600.0
+
+
+def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes | None) -> int:
+    """Run the script under protection, and return its exit code or minus its signal. Raises RecordError."""
+    if nodes and nodes.own:
+        return follow_first_node(config, nodes)
+    Spawner.check_settings()  # A refused run must leave no folder.
+    events = start_or_join(config.program, folder, None if nodes else RankInfo.of_environment())
+    config = dataclasses.replace(config, folder=str(events.folder.path))
+    if not events.rank and (warning := start_warning()):
+        say(warning)
+    if events.rank_info:  # The user's own launcher has started this rank, and restarts it.
+        return RankAgent(dataclasses.replace(config, restarted=events.rank_info.attempt > 0), events).run()
+    launcher = TorchrunLauncher(events, nodes) if nodes else SingleLauncher(events, may_restart=max_restarts > 0)
+    return Supervisor(config, events, launcher, RestartPolicy(max_restarts)).run()
+
+
+class Supervisor:
+    """Runs attempts for as long as the restart policy allows, and records the end of the run."""
+
+    def __init__(self, config: RunConfig, events: EventWriter, launcher: Launcher, policy: RestartPolicy) -> None:
+        self._config, self._events, self._launcher, self._policy = config, events, launcher, policy
+
+    def run(self) -> int:
+        """Return the last attempt's exit code, or minus the signal that ended it."""
+        config, spawner = self._config, self._launcher.spawner
+        while (attempt := self._launcher.run_attempt(config)).fault and self._restart(attempt.fault):
+            config = config.for_restart(self._events.folder.path)
+        spawner.close()
+        outcome = attempt.outcome
+        if outcome == "finished" and spawner.told_to_stop and run_state_if_readable(self._events.folder).resumable:
+            outcome = "interrupted"  # The script's own handler has ended it in good order.
+        self._events.ended(outcome, attempt.exit_code)
+        return attempt.exit_code
+
+    def _restart(self, fault: Fault) -> bool:
+        """Ask the policy, say and record its decision, and return whether there is another attempt."""
+        run_state = run_state_if_readable(self._events.folder)
+        if not run_state.resumable or self._launcher.spawner.told_to_stop:
+            return False
+        decision = self._policy.decide(fault, skipping=run_state.policy == "skip")
+        if decision.action == "stop":
+            if decision.why:
+                say(f"relight: not restarting: {decision.why}.")
+            if fault.may_be_the_data and not self._config.program.nproc:  # A replay is one process.
+                self._diagnose(fault)
+            if fault.saved_step:
+                say(resume_advice(self._config.program, self._events.folder))
+            return False
+        self._events.restarted(fault.batch if decision.action == "drop" else None)
+        forget_failed_batch(self._events.folder)
+        without = ", without the batch that failed twice" if decision.action == "drop" else ""
+        say(f"relight: restarting from step {fault.saved_step}{without}.")
+        return True
+
+    def _diagnose(self, fault: Fault) -> None:
+        """Replay the failing step on the CPU, and record the cause if that finds one."""
+        from relight.supervisor.replay import ReplayFailed, did_not_come_back, replay
+
+        say(f"relight: replaying step {fault.incident.step} on the CPU to find the cause. Ctrl-C skips this.")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        try:
+            found = replay(self._events.folder, self._config.program, _REPLAY_LIMIT_S)
+        except (ReplayFailed, RecordError, KeyboardInterrupt) as problem:
+            say(f"relight: no replay: {str(problem) or 'it was interrupted.'}")
+            return
+        if found and found.cause != "killed":
+            self._events.diagnosed(found)
+        say(ending_text([found or did_not_come_back(self._events.folder)], ""))
+
+
+def exit_like(exit_code: int) -> NoReturn:
+    """End this process as the trainer ended. A shell stops a loop at Ctrl-C only if the command died of the signal."""
+    if exit_code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        exit_by_signal(-exit_code)
+    sys.exit(shell_exit_code(exit_code))

@@ -1,0 +1,153 @@
+"""Starting the trainer or torchrun, passing signals on to it, and waiting for its end."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from relight.record.config import RunConfig
+from relight.record.events.writer import EventWriter
+from relight.record.shm import SharedMemory
+from relight.supervisor.output.capture import Output
+from relight.supervisor.standby import ChildProcess, StandbyPool, standby_delay_s
+from relight.supervisor.watchdog.watchdog import Watchdog
+from relight.util import cgroup
+from relight.util.console import say
+from relight.util.process import die_with_parent
+from relight.util.secrets import known_secrets
+from relight.util.signals import PASSED_ON
+
+SignalMask = set[int | signal.Signals]
+
+
+@dataclass(frozen=True)
+class ExitStatus:
+    """How a child process has ended, as seen from outside."""
+
+    exit_code: int  # or minus the signal
+    outputs: list[Output]  # the first has standard error
+    oom_killed: bool | None  # whether the cgroup's OOM killer struck meanwhile; None if it keeps no count
+    ended_by_watchdog: bool = False
+
+    def drain(self) -> None:
+        """Wait until the process's last output has been passed on."""
+        for output in self.outputs:
+            output.drain()
+
+
+class Spawner:
+    """Starts the trainer or torchrun, passes signals on to it, keeps its output in `log`, and waits for its end.
+
+    With `may_restart`, it keeps a standby interpreter beside a `Run` script, which becomes the next trainer.
+    """
+
+    def __init__(self, log: Path, *, may_restart: bool = False) -> None:
+        self._log = log
+        self._standby = StandbyPool() if may_restart and sys.platform == "linux" else None
+        self._started_warm = self.told_to_stop = False
+
+    @staticmethod
+    def check_settings() -> None:
+        """Raise RecordError if an environment variable that a spawner reads has a wrong value."""
+        standby_delay_s()
+
+    def run_trainer(self, config: RunConfig, events: EventWriter, memory: SharedMemory) -> ExitStatus:
+        """Run the trainer under the watchdog. Afterwards `events` follows it to any folder that it has named."""
+        memory.set_inheritable(True)
+        config = replace(config, shared_memory=memory.descriptors)
+        mask, kills_before = _block_signals(), cgroup.memory().oom_kills
+        standby = self._standby.take(config) if self._standby else None
+        trainer, self._started_warm = standby or self._start_trainer(config, mask), standby is not None
+        watchdog = Watchdog(trainer.process.pid, trainer.stack_socket, events, memory, config.hang_timeout_s)
+
+        def start_standby() -> ChildProcess:
+            return self._start_trainer(config.for_restart(events.folder.followed().path), None)
+
+        beside = self._standby.beside(trainer, start_standby) if self._standby else contextlib.nullcontext()
+        with trainer.standby_socket, watchdog.running(), beside:
+            status = self._wait(trainer.process, trainer.outputs, mask, kills_before)
+        watchdog.note_end("dead" if status.exit_code else "finished")
+        events.move_to(events.folder.followed())
+        return replace(status, ended_by_watchdog=watchdog.ended_trainer)
+
+    def run_launcher(self, command: list[str]) -> ExitStatus:
+        """Run torchrun. Its ranks have watchdogs of their own."""
+        mask, kills_before = _block_signals(), cgroup.memory().oom_kills
+        return self._wait(*self._start(command, mask, is_rank=False), mask, kills_before)
+
+    def fall_back_to_cold_start(self) -> bool:
+        """Give up standbys for good if the failed start was in one, and return whether to start the script again."""
+        if not self._started_warm or self.told_to_stop:
+            return False
+        say("relight: the script did not start in the spare interpreter. Restarting it in a new one.")
+        self.close()
+        return True
+
+    def close(self) -> None:
+        """End the standby interpreter, and start no other."""
+        if self._standby:
+            self._standby.dismiss()
+            self._standby = None
+
+    def _start_trainer(self, config: RunConfig, mask: SignalMask | None) -> ChildProcess:
+        """Start a trainer. With no `mask` it is a standby, which keeps the signals blocked while it waits."""
+        (stack_socket, stack_end), (standby_socket, standby_end) = socket.socketpair(), socket.socketpair()
+        with stack_end, standby_end:
+            stack_end.set_inheritable(True)
+            standby_end.set_inheritable(bool(self._standby))
+            asks_on = standby_end.fileno() if self._standby else None
+            told = replace(config, stack_socket=stack_end.fileno(), standby_socket=asks_on, is_standby=mask is None)
+            process, outputs = self._start(told.command(), mask, is_rank=config.rank_info is not None)
+        return ChildProcess(config, process, outputs, stack_socket, standby_socket)
+
+    def _start(
+        self, command: list[str], mask: SignalMask | None, *, is_rank: bool
+    ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
+        supervisor, secrets = os.getpid(), known_secrets(command)
+
+        def prepare_child() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask or ())
+            if is_rank:  # Unwatched, it could not be ended when another rank fails.
+                die_with_parent(supervisor, signal.SIGKILL)
+
+        outputs = [stderr := Output(self._log, secrets, by_line=is_rank)]
+        stdout = stderr.write_end if stderr.carries_stdout else None
+        if is_rank and stdout is None:  # A rank's log always has both streams.
+            outputs.append(Output(self._log, secrets, stream=1, by_line=True))
+            stdout = outputs[1].write_end
+        prepare = None if mask is None else prepare_child
+        # The script inherits descriptors such as `<(...)` arguments, as it does under python.
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr.write_end, close_fds=False, preexec_fn=prepare)
+        for output in outputs:
+            output.hand_over()
+        return process, outputs
+
+    def _wait(
+        self, child: "subprocess.Popen[bytes]", outputs: list[Output], mask: SignalMask, kills_before: int | None
+    ) -> ExitStatus:
+        """Unblock the signals, and pass them on to the child until it has ended."""
+
+        def pass_on(number: int, _frame: object) -> None:
+            self.told_to_stop |= number not in (signal.SIGUSR1, signal.SIGUSR2)  # A script may use those for itself.
+            if self._standby:
+                self._standby.note_signal()
+            if child.returncode is None and not outputs[0].group_received(number):
+                child.send_signal(number)
+
+        for number in PASSED_ON:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup; the next attempt inherits that too.
+                signal.signal(number, pass_on)
+        signal.signal(signal.SIGWINCH, lambda *_: outputs[0].copy_window_size())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        exit_code = child.wait()
+        kills = cgroup.memory().oom_kills if exit_code else kills_before
+        return ExitStatus(exit_code, outputs, None if kills is None or kills_before is None else kills > kills_before)
+
+
+def _block_signals() -> SignalMask:
+    """Block the signals that are passed on. Return the mask for the child, and for this thread once it has a child."""
+    return signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON) - set(PASSED_ON)

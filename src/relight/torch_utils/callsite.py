@@ -1,0 +1,164 @@
+"""Where something happened, read from the Python stack: the modules, the user's line and the phase."""
+
+import enum
+import functools
+import inspect
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType, TracebackType
+
+import torch
+from torch import nn
+
+from relight.incidents.incident import Phase
+from relight.torch_utils.compat import MODULE_CALL
+from relight.util.entrypoints import PACKAGE
+
+
+class _Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    HIDDEN = enum.auto()  # torch, relight, the standard library and generated code
+    MODULE = enum.auto()
+    FUNCTIONAL = enum.auto()
+    LOADER = enum.auto()
+    AUTOGRAD = enum.auto()
+    OPTIMIZER = enum.auto()
+
+
+_TORCH_FILES = {
+    "nn/modules/module.py": _Origin.MODULE,
+    "nn/functional.py": _Origin.FUNCTIONAL,
+    "utils/data/dataloader.py": _Origin.LOADER,
+    "autograd/graph.py": _Origin.AUTOGRAD,
+    "optim/optimizer.py": _Origin.OPTIMIZER,
+}
+_STEP_WRAPPER = "wrapper"
+
+
+@dataclass(slots=True)
+class CallSite:
+    """The modules that were being called, the script's innermost line, and the phase of the step."""
+
+    modules: list[nn.Module] = field(default_factory=list)  # those being called, innermost first
+    file: str | None = None
+    line: int | None = None
+    phase: Phase | None = None
+    functional: str | None = None  # the torch.nn.functional function that was called
+
+    def release_modules(self) -> None:
+        """Let go of the modules, which would keep the model alive."""
+        self.modules.clear()
+
+
+def current_site() -> CallSite:
+    return _site_of(_stack())
+
+
+def site_of_traceback(trace: TracebackType | None) -> CallSite:
+    return _site_of(reversed(list(traceback.walk_tb(trace))))
+
+
+def place_in_worker(message: str) -> tuple[str, int] | None:
+    """Return the script's innermost line in a loader's worker, whose traceback arrives only as an error's text."""
+    frames = re.findall(r'(?m)^  File "(.+)", line (\d+), in ', message)
+    return next(((file, int(line)) for file, line in reversed(frames) if is_script_file(file)), None)
+
+
+def innermost_module_call(trace: TracebackType | None) -> FrameType | None:
+    calls = [frame for frame, _ in traceback.walk_tb(trace) if frame.f_code.co_name == MODULE_CALL]
+    return next((frame for frame in reversed(calls) if _origin(frame.f_code.co_filename) is _Origin.MODULE), None)
+
+
+def running_frames() -> list[FrameType]:
+    """Return the frames of the script and of its libraries, outermost first."""
+    return [frame for frame, _ in _stack() if is_users(frame)][::-1]
+
+
+def optimizer_steps_under_way() -> int:
+    """Count the `optimizer.step` calls on the stack, which may be nested. An exception would upset a counter."""
+    count, frame = 0, inspect.currentframe()
+    while frame:
+        code, frame = frame.f_code, frame.f_back
+        count += code.co_name == _STEP_WRAPPER and _origin(code.co_filename) is _Origin.OPTIMIZER
+    return count
+
+
+def is_users(frame: FrameType) -> bool:
+    """Return whether the frame belongs to the script, or to a library that trains on its behalf."""
+    return _origin(frame.f_code.co_filename) in (_Origin.USER, _Origin.LIBRARY)
+
+
+def cell_name(filename: str) -> str | None:
+    """Return a name such as "In[5]" for the made-up file that holds a notebook's cell."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    label_of = getattr(getattr(get_ipython(), "compile", None), "format_code_name", lambda _: None)
+    label = label_of(filename)
+    return label[1] if label else None
+
+
+def is_script(frame: FrameType) -> bool:
+    return is_script_file(frame.f_code.co_filename)
+
+
+def is_script_file(filename: str) -> bool:
+    return _origin(filename) is _Origin.USER
+
+
+def _stack() -> Iterator[tuple[FrameType, int | None]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame, None  # Working out a line number is slow, and only one is wanted.
+
+
+def _site_of(frames: Iterable[tuple[FrameType, int | None]]) -> CallSite:
+    """Read a call site from frames and their lines, innermost first."""
+    site = CallSite()
+    place = in_library = None
+    for frame, line in frames:
+        code = frame.f_code
+        origin = _origin(code.co_filename)
+        if origin is _Origin.HIDDEN:
+            continue
+        if origin is _Origin.USER:
+            place = place or (frame, line)
+        elif origin is _Origin.LIBRARY:
+            in_library = in_library or (frame, line)
+        elif origin is _Origin.MODULE:
+            if code.co_name == MODULE_CALL:
+                # Only this frame's locals are read: reading any other's would keep its deleted tensors alive.
+                site.modules.append(frame.f_locals["self"])
+                site.phase = site.phase or "forward"
+        elif origin is _Origin.FUNCTIONAL:
+            site.functional = site.functional or code.co_name
+            site.phase = site.phase or "forward"
+        elif origin is _Origin.LOADER:
+            site.phase = "data"
+        elif origin is _Origin.AUTOGRAD:
+            site.phase = "backward"
+        elif code.co_name == _STEP_WRAPPER:
+            site.phase = site.phase or "optimizer"
+    if place := place or in_library:
+        site.file, site.line = place[0].f_code.co_filename, place[1] or place[0].f_lineno
+    return site
+
+
+@functools.cache
+def _origin(filename: str) -> _Origin:
+    if filename.startswith("<"):
+        return _Origin.USER if filename.startswith(("<ipython", "<stdin", "<python-input")) else _Origin.HIDDEN
+    path = Path(os.path.abspath(filename))
+    torch_folder = Path(torch.__file__).parent
+    if path.is_relative_to(torch_folder):
+        return _TORCH_FILES.get(path.relative_to(torch_folder).as_posix(), _Origin.HIDDEN)
+    if path.is_relative_to(PACKAGE) or "torchinductor_" in filename:
+        return _Origin.HIDDEN
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return _Origin.LIBRARY
+    return _Origin.HIDDEN if path.is_relative_to(sysconfig.get_path("stdlib")) else _Origin.USER

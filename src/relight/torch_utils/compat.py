@@ -1,0 +1,348 @@
+"""Every private name of torch's that relight uses, so that a new torch release has one file to break."""
+
+import contextlib
+import enum
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import _utils as loader_utils
+from torch.utils.data import dataloader
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Op = OpOverload
+Keys = DispatchKeySet
+LoaderIterator = dataloader._BaseDataLoaderIter
+PARSE_TO = "_parse_to"
+MODULE_CALL = "_call_impl"
+COMPILED_MODULE = "_orig_mod"
+MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
+DispatchMode = TorchDispatchMode
+no_torch_function = torch._C.DisableTorchFunction
+
+# The dispatcher
+
+
+class DeviceKind(enum.Enum):
+    """Where an op's kernel runs."""
+
+    CPU = enum.auto()
+    ACCELERATOR = enum.auto()
+    ELSEWHERE = enum.auto()  # meta, fake, sparse, nested, lazy, or wrapped by a subclass or a transform
+
+
+_DEVICE_KINDS = {"CPU": DeviceKind.CPU} | dict.fromkeys(("CUDA", "XPU", "MPS", "PrivateUse1"), DeviceKind.ACCELERATOR)
+
+
+def device_kind(keys: Keys) -> DeviceKind:
+    """Return where the kernel for these dispatch keys will run."""
+    rest = keys & torch._C._dispatch_keyset_full_after(DispatchKey.AutogradOther)
+    name = rest.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId().name
+    return _DEVICE_KINDS.get(name, DeviceKind.ELSEWHERE)
+
+
+def overloads(name: str, only: str | None) -> list[Op]:
+    """Return the dispatcher's overloads of an ATen op, less those that only decompose into another of them."""
+    packet = getattr(torch.ops.aten, name)
+    ops = [getattr(packet, overload) for overload in packet.overloads() if not only or overload in only.split()]
+    ops = [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
+    return [op for op in ops if not _is_composite(op)] or ops
+
+
+def _is_composite(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def signature(op: Op) -> tuple[list[str], dict[str, Any], list[str]]:
+    """Return the names of the arguments, their defaults, and the names of those that the op writes to."""
+    arguments = op._schema.arguments
+    defaults = {arg.name: arg.default_value for arg in arguments if arg.has_default_value()}
+    written = [arg.name for arg in arguments if arg.alias_info is not None and arg.alias_info.is_write]
+    return [arg.name for arg in arguments], defaults, written
+
+
+class Interception(NamedTuple):
+    """A dispatch key at which a kernel can be put in front of an op, and how that kernel passes the call on."""
+
+    key: str
+    carry_on: Callable[..., Any]
+    keys_left: Keys  # of a call's keys, those that `carry_on` is to get
+
+
+def interception_points(op: Op) -> list[Interception]:
+    """Return the dispatch keys that together see every call of `op`."""
+    below = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+    points = [Interception("BackendSelect", op._handle.redispatch_boxed, below)]
+    if _is_composite(op):  # It decomposes at the autograd key, unless inference mode leaves that key out.
+        keys, every = [f"Autograd{backend}" for backend in _DEVICE_KINDS], torch._C._dispatch_keyset_full()
+        points += [Interception(key, torch.library.get_kernel(op, key).call_boxed, every) for key in keys]
+    return points
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+# Dynamo
+
+
+def dynamo_skip(function: Function) -> Function:
+    """Hide a function from dynamo. `torch.compiler.disable` would import dynamo, and add a cost to each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+# Autograd
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Return whether a `Function.forward` is running. Unlike `no_grad`, it turns forward-mode gradients off too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> Node | None:
+    return cast("Node | None", torch._C._current_autograd_node())
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def saved_by(node: Node) -> list[object]:
+    """Return the node's saved tensors, as any hook has packed them. Unpacking would make a checkpoint recompute."""
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):
+        return _unpacked_by(node)
+    found = []
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # A list of them has been freed.
+            slots = getattr(node, name)
+            found += [slot.data for slot in (slots if isinstance(slots, tuple) else [slots]) if slot is not None]
+    return [saved for saved in found if saved is not None]
+
+
+def _unpacked_by(node: Node) -> list[object]:
+    """Unpack the saved tensors, which is the only way in torch 2.9, and keep a checkpoint from recomputing."""
+    from torch.utils import checkpoint
+
+    def refuse(*_: object) -> None:
+        raise RuntimeError
+
+    found: list[object] = []
+    original, vars(checkpoint)["_recomputation_hook"] = checkpoint._recomputation_hook, refuse
+    try:
+        for name in _saved_names(type(node)):
+            with contextlib.suppress(RuntimeError):
+                value = getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
+                found += value if isinstance(value, tuple) else [value]
+    finally:
+        vars(checkpoint)["_recomputation_hook"] = original
+    return [saved for saved in found if saved is not None]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_value(node: Node, name: str) -> Any:
+    """Return an argument that the forward op has saved, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
+    return tuple(cast(Any, node)._input_metadata[output].shape)
+
+
+def backward_unseen(losses: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """Run a backward pass without `torch.autograd.backward`, whose wrapper would take it for training."""
+    run = torch.autograd.graph._engine_run_backward
+    run(tuple(losses), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+# Tensors and modules
+
+
+def tensors_in(*trees: object) -> list[Tensor]:
+    """Return the tensors in an op's arguments or results. Unlike `tree.tensors_of`, this enters no script's class."""
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def version(tensor: Tensor) -> int:
+    """Return a count of the in-place ops on a tensor, except those on `.data` and batch norm's own."""
+    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    has_storage = not nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor)
+    return torch._C._storage_address(tensor) if has_storage else 0  # type: ignore[attr-defined]
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """Return a tensor's storages: several for a sparse tensor or a wrapper, none for a lazy or fake one."""
+    if nn.parameter.is_lazy(tensor):
+        return []
+    if is_wrapper_subclass(tensor):
+        inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]
+        return [storage for part in inner for storage in storages_of(part)]
+    if tensor.is_sparse:
+        return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
+    return [tensor.untyped_storage()] if torch._C._has_storage(tensor) else []
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """Return what `storage_id` gives for the storage's tensors."""
+    return cast(int, storage._cdata)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
+    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    """Return whether the tensor's values live in other tensors, as with quantized weights."""
+    return torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
+
+
+def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Tensor | None], str, bool]]:
+    """Return the dict and key of each of the module's own buffers, which may be replaced, and whether it is saved."""
+    buffers = module._buffers
+    return [(buffers, name, name not in module._non_persistent_buffers_set) for name in buffers.keys()]  # noqa: SIM118
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401 (TorchScript's has no get)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def is_built(module: nn.Module) -> bool:
+    """Return whether `Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+# Memory
+
+
+def allocator_is_ready() -> bool:
+    """Return whether the accelerator has been used. Asking does not initialise it."""
+    return torch.accelerator.current_accelerator() is not None and torch._C._accelerator_isAllocatorInitialized()
+
+
+def allocator_stats(index: int) -> dict[str, Any]:
+    """Return `torch.accelerator.memory_stats` without its flattening and sorting, which take most of its time."""
+    return torch._C._accelerator_getDeviceStats(index)
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """Return a GradScaler's factor as a tensor, since `get_scale` waits for the device."""
+    scale = getattr(scaler, "_scale", None)
+    return None if scale is None else cast(Tensor, scale.reshape(()))
+
+
+def fake_mode() -> Any:
+    from torch._subclasses import FakeTensorMode  # It takes a second to import.
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def needs_values(error: BaseException) -> bool:
+    """Return whether an op has refused a fake tensor because its result depends on the values."""
+    from torch._subclasses import fake_tensor
+
+    return isinstance(error, (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException))
+
+
+def reads_a_value(op: Op) -> bool:
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+# Data loaders
+
+
+def is_worker_loop(function: object) -> bool:
+    return function is loader_utils.worker._worker_loop
+
+
+def ticket_of_next_request(iterator: Any) -> int:
+    return cast(int, getattr(iterator, "_send_idx", 0))
+
+
+def outstanding_tickets(iterator: Any) -> dict[int, Any]:
+    """Return the requests that workers have been sent and whose batches the script has not had."""
+    return getattr(iterator, "_task_info", {})
+
+
+def sampler_of(iterator: LoaderIterator) -> object:
+    return iterator._index_sampler
+
+
+def has_yielded(iterator: LoaderIterator) -> bool:
+    """Return whether the iterator has given a batch in the present epoch."""
+    return iterator._num_yielded > 0
+
+
+def has_workers(iterator: LoaderIterator) -> bool:
+    return iterator._num_workers > 0
+
+
+def has_persistent_workers(iterator: LoaderIterator) -> bool:
+    return has_workers(iterator) and iterator._persistent_workers
+
+
+def skip_batch(iterator: Any) -> None:
+    """Advance a loader without workers, and load nothing."""
+    iterator._next_index()
+    iterator._num_yielded += 1
+
+
+def fetcher_of(iterator: LoaderIterator) -> Any:
+    """Return an object with `fetch(indices)`, `dataset`, `collate_fn` and `auto_collation`, for a map dataset."""
+    if iterator._dataset_kind != dataloader._DatasetKind.Map:
+        return None
+    fetcher_type = loader_utils.fetch._MapDatasetFetcher
+    return fetcher_type(iterator._dataset, iterator._auto_collation, iterator._collate_fn, drop_last=False)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether this is the wrapper that `torch.compile` makes, without importing the compiler."""
+    return isinstance(module, getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ()))

@@ -1,0 +1,101 @@
+"""Reading the script's variables and the objects in them, without running any of the script's code."""
+
+import inspect
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from relight.record.checkpoint.manifest import MAIN_MODEL
+from relight.torch_utils.callsite import is_users, running_frames
+from relight.torch_utils.compat import is_built
+from relight.torch_utils.modules import unwrap, unwrap_optimizer
+from relight.util.errors import chain_of
+
+_MAX_DEPTH = 2
+_MAX_MEMBERS = 200
+_MEANINGLESS = ("self", "cls", "module", "args", "kwargs")
+_OPAQUE = (type, types.ModuleType, types.FunctionType, str, bytes)
+
+
+def variables_of(frame: types.FrameType) -> list[tuple[str, Any]]:
+    """Return a frame's variables, and leave no reference to their values behind."""
+    scope = frame.f_locals
+    variables = list(scope.items())
+    # Before Python 3.13 the frame keeps this copy, and with it every tensor that the function deletes later.
+    # Its three references are the frame's, `scope` and the argument; a fourth is the script's own `locals()`.
+    is_copy = type(scope) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(scope) <= 3 and sys.gettrace() is None:
+        scope.clear()
+    return variables
+
+
+def namespace_of(obj: object) -> dict[str, Any]:
+    """Return the object's `__dict__`, or an empty one. Unlike `vars`, this does not wake a proxy or a lazy module."""
+    try:
+        names = object.__getattribute__(obj, "__dict__")
+    except Exception:
+        return {}
+    return names if issubclass(type(names), dict) else {}
+
+
+def members_of(obj: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the items of a plain list or tuple by index, and the attributes of any other object by name."""
+    return enumerate(obj) if type(obj) in (list, tuple) else list(dict.items(namespace_of(obj)))
+
+
+def named_objects(error: BaseException | None = None) -> dict[int, tuple[str, nn.Module | Optimizer]]:
+    """Return the script's models and optimizers with their names, by id.
+
+    The search starts from its globals, its running frames and the frames that `error` has left.
+    """
+    unwound = [frame for link in chain_of(error) for frame, _ in traceback.walk_tb(link.__traceback__)] if error else []
+    level = [item for frame in (*running_frames(), *filter(is_users, unwound)) for item in variables_of(frame)]
+    level += list(vars(sys.modules["__main__"]).items())
+    named: dict[int, tuple[str, nn.Module | Optimizer]] = {}
+    for _ in range(_MAX_DEPTH + 1):
+        holders = {}
+        for name, value in (item for item in level if not is_history(item[0])):
+            # By type, not isinstance: that would run the code of any proxy that the script holds.
+            if issubclass(type(value), Optimizer) or _is_model(value):
+                value = unwrap(value) if isinstance(value, nn.Module) else unwrap_optimizer(value)
+                if name not in _MEANINGLESS and (id(value) not in named or name == MAIN_MODEL):
+                    named[id(value)] = name, value
+            elif not name.startswith("__"):
+                holders[id(value)] = name, value
+        level = [member for name, value in holders.values() for member in _named_members(name, value)]
+    return named
+
+
+def expression_for(model: nn.Module, variables: Mapping[str, Any]) -> str | None:
+    """Return the name of a variable that holds the model, or else of a variable's attribute that does."""
+    direct = [(name, value) for name, value in list(variables.items()) if not is_history(name)]
+    holders = [(name, value) for name, value in direct if not issubclass(type(value), (dict, list, tuple))]
+    members = [(f"{name}.{key}", member) for name, value in holders for key, member in _named_members("module", value)]
+    return next((name for name, obj in (*direct, *members) if _is_model(obj) and unwrap(obj) is unwrap(model)), None)
+
+
+def is_history(name: str) -> bool:
+    """Return whether IPython keeps a cell's output, such as the result of `model.to(device)`, under this name."""
+    return name[:1] in "_O" and bool(re.fullmatch(r"_+\d*|_oh|Out", name))
+
+
+def _is_model(obj: Any) -> bool:
+    return issubclass(type(obj), nn.Module) and is_built(obj)
+
+
+def _named_members(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return the first few members of the variable `name`, each with the name that it would be saved under."""
+    kind = type(value)
+    if issubclass(kind, _OPAQUE):
+        return []
+    pairs = islice(dict.items(value) if issubclass(kind, dict) else members_of(value), _MAX_MEMBERS)
+    if kind in (list, tuple):
+        return [(f"{name}_{index}", item) for index, item in pairs]
+    return [(name if key == "module" else key, member) for key, member in pairs if isinstance(key, str)]

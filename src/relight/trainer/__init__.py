@@ -1,1 +1,0 @@
-"""What runs in the training process: it joins the guard, the rescue and the run folder."""

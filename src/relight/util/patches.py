@@ -1,0 +1,107 @@
+"""Every function of another library that relight wraps, and the one way in which it does so."""
+
+import enum
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from relight.util.console import say_once
+from relight.util.import_hooks import when_imported
+
+Function = Callable[..., Any]
+_LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+
+
+class Patch(enum.Enum):
+    """One row is a group of targets, each as `module:attribute`, and the feature that needs them.
+
+    A row without a feature is required. If a target of any other row is missing, only that feature is switched off.
+    The libraries offer no hook for any of these.
+    """
+
+    # While a process is protected
+    NEW_OPTIMIZER = "torch.optim:Optimizer.__init__", None
+    BACKWARD = "torch.autograd:backward", None
+    GRAD = "torch.autograd:grad", "Following gradients that are computed by hand"
+    NEXT_BATCH = f"{_LOADER}.__next__", "Following the batches"
+    NEXT_INDEX = f"{_LOADER}._next_index", "Naming the samples of a batch"
+    SCALER_STEP = "torch.amp:GradScaler.step", "Telling a GradScaler's overflow from a bad batch"
+    SCALER_SCALE = "torch.amp:GradScaler.scale", "Recording the unscaled loss"
+    DDP_POST_FORWARD = f"{_DDP}._post_forward", "Skipping a bad batch on all ranks of DDP"
+    SAVE = "torch:save torch.serialization:save safetensors.torch:save_file", "The check before a script saves"
+    PROCESS_START = "multiprocessing.process:BaseProcess.start", "Ending spawned workers with the trainer"
+    SUBSTEP_END = (
+        "transformers.trainer_callback:CallbackHandler.on_substep_end",
+        "Following the Trainer's micro-batches",
+    )
+    EXIT = "sys:exit", None
+    EXCEPTHOOK = "sys:excepthook", None
+    THREAD_EXCEPTHOOK = "threading:excepthook", None
+    # In a loader's worker
+    POPEN = "subprocess:Popen.__init__", None
+    # During `run.backward`
+    DDP_PRE_FORWARD = f"{_DDP}._pre_forward", None
+    # During a `fit` with the callback
+    LIGHTNING_FETCHER = (
+        "lightning.pytorch.loops.fetchers:_DataFetcher.setup pytorch_lightning.loops.fetchers:_DataFetcher.setup",
+        None,
+    )
+    # In a replay, which wraps NEXT_BATCH, BACKWARD and SAVE once more
+    DEFAULT_DEVICE = "torch.utils._device:DeviceContext.__init__", "Replaying a script that sets a default device"
+    AUTOCAST = "torch:autocast.__init__", None
+    LOAD = "torch:load", None
+    CUDA_IS_AVAILABLE = "torch.cuda:is_available", None
+    OPEN = "builtins:open io:open", None
+    RENAME = "os:replace os:rename", None
+    REMOVE = "os:remove os:unlink", None
+    REMOVE_TREE = "shutil:rmtree", None
+
+    def __init__(self, targets: str, feature: str | None) -> None:
+        self.targets, self.feature = targets.split(), feature
+
+    def install(
+        self, undo: ExitStack, around: Function, decorate: Callable[[Function], Function] | None = None
+    ) -> None:
+        """Send each call of a target to `around(original, *args, **kwargs)`, until `undo` is closed.
+
+        A target whose module has not been imported is wrapped once it is. Raises AttributeError if a required one is
+        missing.
+        """
+        for target in self.targets:
+            wrap = functools.partial(self._wrap, target, undo, around, decorate)
+            undo.callback(when_imported(target.partition(":")[0], wrap))
+
+    def _wrap(
+        self,
+        target: str,
+        undo: ExitStack,
+        around: Function,
+        decorate: Callable[[Function], Function] | None,
+        owner: Any,
+    ) -> None:
+        *path, name = target.partition(":")[2].split(".")
+        try:
+            owner = functools.reduce(getattr, path, owner)
+            original = getattr(owner, name)
+        except AttributeError:
+            if self.feature is None:
+                raise
+            say_once(f"relight: {self.feature} is off: {target.replace(':', '.')} was not found. The run goes on.")
+            return
+        active = True
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        def unwrap() -> None:
+            # Someone may have kept the wrapper, or wrapped it in turn: then it stays, and does nothing.
+            nonlocal active
+            active = False
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+        setattr(owner, name, decorate(wrapper) if decorate else wrapper)
+        undo.callback(unwrap)
