@@ -27,6 +27,7 @@ from relight.record.checkpoint.persist import persist
 from relight.record.config import Program
 from relight.record.shm import SharedMemory
 from relight.record.start import start_run
+from relight.state import inventory
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.serialize.objects import NamedObject
 from relight.state.snapshot.snapshotter import Snapshotter
@@ -80,7 +81,10 @@ def bare_copy(state, _folder):
 
 def relight_in_memory(state, folder, from_disk=False):
     snapshots, run = Snapshotter(SharedMemory.create()), start_run(Program(name="benchmark"), folder).folder
-    saved, names = [NamedObject(*each) for each in state.objects.items()], {name: name for name in state.objects}
+    saved, names = (
+        inventory.State([NamedObject(*each) for each in state.objects.items()]),
+        {name: name for name in state.objects},
+    )
 
     def load():
         if from_disk:

@@ -24,7 +24,9 @@ def __dir__() -> list[str]:
     return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
-def protect(*, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal["stop", "skip"] | None = None) -> None:
+def protect(
+    *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal["stop", "skip", "warn"] | None = None
+) -> None:
     """Switch on what `relight run` does: the guard, the gate, snapshots and the rescue.
 
     `dir` is the run folder; by default a new one under relight-runs/. `on_bad_batch` defaults to "stop". Where
@@ -38,19 +40,22 @@ def protect(*, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal[
 def restore(*, dir: str | os.PathLike[str] | None = None, **objects: Any) -> int:
     """Load the newest checkpoint that fits into the named objects, say where it came from, and return its step.
 
-    `dir` is a run folder, a folder of runs, or one checkpoint; by default relight-runs/. A checkpoint made by the
-    present process is never used. If none fits, this raises an error that says why, and changes nothing.
+    `dir` is a run folder, a folder of runs, or one checkpoint; by default relight-runs/. The present script's
+    checkpoints come first, and one made by the present process is never used.
+    If none fits, this raises an error that says why, and changes nothing.
     """
     from pathlib import Path
 
+    from relight.runtime.bootstrap import own_program
     from relight.runtime.process import ProtectedProcess
     from relight.state.restore import restore
     from relight.state.serialize.objects import check_stateful
 
     check_stateful(objects, "relight.restore")
-    step = restore(objects, None if dir is None else Path(dir))
-    if ProtectedProcess.active:
-        ProtectedProcess.active.mode.on_restore(step)
+    process = ProtectedProcess.active
+    step = restore(objects, None if dir is None else Path(dir), process.config.program if process else own_program())
+    if process:
+        process.mode.on_restore(step)
     return step
 
 

@@ -11,6 +11,7 @@ from relight.record.checkpoint import exports
 from relight.record.checkpoint.persist import persist
 from relight.report.text import saved_text
 from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.inventory import State
 from relight.state.rescue import rescue
 from relight.state.serialize.objects import NamedObject
 
@@ -51,7 +52,7 @@ def save(request, protect):
         with torch.no_grad():
             for each in (each for each in model.parameters() if each.requires_grad):
                 each += torch.randn_like(each)
-        state = [NamedObject("model", model)]
+        state = State([NamedObject("model", model)])
         if request.param == "rescue":
             return rescue(protected.folder, state, 1)
         protected.snapshotter.take(state, 1, exact=False, overlap=False)

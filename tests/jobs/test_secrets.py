@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from relight.supervisor.output.relay import Redactor
@@ -26,13 +28,23 @@ PLANTED = "q7Zk2mW9xLp4Rt8v"
         f"redis://:{PLANTED}@cache",
         f"403 for https://host/x?X-Amz-Signature={PLANTED}&a=1",
         f"GET /data?access_token={PLANTED}&page=2",
+        f"https://hooks.slack.com/services/T0001/B0002/{PLANTED}",
+        f"git clone https://{PLANTED}abcd@host/repo",
+        f"postgres://me:p@{PLANTED}@db/x",
+        f"DefaultEndpointsProtocol=https;AccountName=a;AccountKey={PLANTED}==;EndpointSuffix=x",
+        f"Driver={{SQL}};Uid=me;Pwd={{a;{PLANTED}}}",
+        f"host=db user=me password={PLANTED}",
+        f"Cookie: theme=dark; session={PLANTED}",
+        f"machine api.example.invalid login me password {PLANTED}",
+        f"https://host/maps?key={PLANTED}",
         f"logged in with hf_{PLANTED}",
         f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.{PLANTED}",
         f"-----BEGIN RSA PRIVATE KEY-----\n{PLANTED}\n-----END RSA PRIVATE KEY-----",
     ],
 )
-def test_what_looks_like_a_credential_is_removed(line):
-    cleaned = scrubbed(f"before\n{line}\nafter", [])
+@pytest.mark.parametrize("thorough", [False, True])
+def test_what_looks_like_a_credential_is_removed(line, thorough):
+    cleaned = scrubbed(f"before\n{line}\nafter", [], thorough=thorough)
     assert PLANTED not in cleaned
     assert REMOVED in cleaned
     assert cleaned.startswith("before\n")
@@ -50,7 +62,64 @@ def test_what_looks_like_a_credential_is_removed(line):
     ],
 )
 def test_ordinary_output_is_left_alone(line):
-    assert scrubbed(line, []) == line
+    assert scrubbed(line, [], thorough=True) == line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "    next_token = sample(logits2, top_k=50)",
+        "    token = vocabulary_v2[index]",
+        '{"token": "the", "key": "layer1.weight"} token: hello',
+        "PWD=/home/a/run20260101abcdef;OLDPWD=/tmp --state-key model_ema --cache-key=v2",
+    ],
+)
+def test_code_and_predictions_stay_in_logs_and_incidents(line):
+    assert scrubbed(line) == line
+
+
+INSIDE_ARGUMENTS = [
+    ["--config", f'{{"lr": 3, "db": {{"api_key": "{PLANTED}"}}}}'],
+    ["--config", f"""{{"password": "it's {PLANTED}"}}"""],
+    [f"--comet-key={PLANTED}"],
+    ["--neptune_key", PLANTED],
+    ["--header", f"Authorization: Bearer {PLANTED}"],
+    ["--header", f"X-Api-Key: {PLANTED}"],
+    ["--url", f"https://example.invalid/x?a=1&token={PLANTED}"],
+    [f"--odbc=Server=h;Pwd={PLANTED}"],
+    [f"logger.token={PLANTED}"],
+]
+
+
+@pytest.mark.parametrize("arguments", INSIDE_ARGUMENTS)
+def test_a_secret_inside_an_argument_is_removed_and_known(arguments):
+    assert PLANTED not in " ".join(without_secrets(arguments))
+    assert any(PLANTED in known for known in known_secrets(arguments, {}))
+
+
+@pytest.mark.slow
+def test_no_secret_reaches_a_file_a_page_or_a_bundle(project):
+    printed = "m3Hv8bN2cXz5Qw7e"
+    project.write(f"""
+        import sys, torch
+        print(sys.argv, file=sys.stderr)
+        for piece in ("posting to https://hooks.slack.com/services/T0/B0/", "{printed[:8]}" + "{printed[8:]}\\n"):
+            sys.stderr.write(piece)
+            sys.stderr.flush()
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        raise ConnectionError("cannot reach Server=h;Uid=me;Pwd={printed};")
+    """)
+    result = project.relight("run", "--dir", "run", "train.py", *(word for words in INSIDE_ARGUMENTS for word in words))
+    assert printed in result.stderr  # The terminal shows what it would under python.
+    project.relight("report", "run", "--html", "run/page.html")
+    project.relight("bundle", "run", "-o", "bundle.tar.gz")
+    files = {path.name: path.read_bytes() for path in (project.path / "run").rglob("*") if path.is_file()}
+    files["bundle"] = gzip.decompress((project.path / "bundle.tar.gz").read_bytes())
+    assert {"output.log", "events.jsonl", "page.html"} <= files.keys()
+    assert [name for name, content in files.items() if PLANTED.encode() in content or printed.encode() in content] == []
 
 
 def test_values_are_known_by_the_name_of_their_variable_or_option(tmp_path):

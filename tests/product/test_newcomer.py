@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from relight.attribution.samples import comes_from
 from relight.record.folder import RunFolder
 from relight.report.text import saved_text
+from relight.state.inventory import State
 from relight.state.provider import DeclaredState
 from relight.state.rescue import rescue
 from relight.state.serialize.objects import NamedObject
@@ -88,5 +89,5 @@ def test_what_training_changes_and_run_was_not_given_is_named_once(protect, capf
 def test_among_several_models_the_message_says_whose_the_weights_are(tmp_path):
     state = [NamedObject("model", nn.Linear(1, 1), "critic"), NamedObject("generator", nn.Linear(1, 1), "generator")]
     for count, words in ((2, "Saved: weights (critic) and generator as of"), (1, "Saved: weights as of")):
-        checkpoint = rescue(RunFolder.create(tmp_path / str(count)), state[:count], 3)
+        checkpoint = rescue(RunFolder.create(tmp_path / str(count)), State(state[:count]), 3)
         assert saved_text(checkpoint).startswith(words)

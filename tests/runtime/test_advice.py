@@ -7,7 +7,7 @@ from relight.incidents.advice import Advice, Need, RunContext
 ADVICE = [
     "Plain, though it mentions relight replay and {braces}.",
     Advice.when(Need.REPLAY, "Replay it."),
-    Advice.when(Need.SKIP, "Skip with {skip_command}"),
+    Advice.when(Need.POLICY, "Skip with {skip}"),
     Advice.when(Need.NO_RELIGHT, "Use relight."),
 ]
 
@@ -22,6 +22,8 @@ ADVICE = [
     ],
 )
 def test_the_selection(can_replay, skip_command, further):
-    selected = RunContext(can_replay=can_replay, skip_command=skip_command).select(ADVICE)
+    selected = RunContext(can_replay=can_replay, policy_command=skip_command and (lambda _: skip_command)).select(
+        ADVICE
+    )
     assert selected == [ADVICE[0], *further]
     assert {type(text) for text in selected} == {str}

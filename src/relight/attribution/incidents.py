@@ -21,7 +21,7 @@ from relight.loop.data.batches import Batch, CandidateBatches
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import CallSite, cell_name, innermost_module_call, place_in_worker, site_of_traceback
 from relight.torch_utils.distributed import own_rank
-from relight.torch_utils.modules import unwrapped_path
+from relight.torch_utils.modules import named_parameters_in, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.files import display_path
 from relight.util.format import listed
@@ -182,7 +182,7 @@ class IncidentBuilder:
 
     def _names(self, parameters: list[Tensor]) -> list[str]:
         roots = self._models.roots
-        names = {id(weight): unwrapped_path(root, name) for root in roots for name, weight in root.named_parameters()}
+        names = {id(weight): unwrapped_path(root, name) for root in roots for name, weight in named_parameters_in(root)}
         return [names.get(id(weight), f"a tensor of shape {tuple(weight.shape)}") for weight in parameters]
 
 

@@ -4,6 +4,7 @@ import sys
 
 from relight.incidents.incident import Incident
 from relight.report.text import incident_text
+from relight.util.own_faults import mark_for_script
 
 _ATTRIBUTE = "_relight_incident"
 
@@ -20,6 +21,7 @@ def error_for(incident: Incident) -> BadBatchError:
     is_index = incident.cause in ("index-out-of-range", "label-out-of-range")
     error = (BadIndexError if is_index else BadBatchError)(incident_text(incident))
     setattr(error, _ATTRIBUTE, incident)
+    mark_for_script(error)
     return error
 
 

@@ -1,7 +1,7 @@
 """Advice that holds only for some runs, and the selection of what holds for this one."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 
@@ -9,7 +9,7 @@ class Need(enum.Enum):
     """What must be true of a run for a piece of advice to help."""
 
     REPLAY = enum.auto()  # `relight replay` accepts the run
-    SKIP = enum.auto()  # bad batches can be skipped; the text has a place for `{skip_command}`
+    POLICY = enum.auto()  # the user can choose a policy; `{skip}` and `{warn}` in the text stand for how
     NO_RELIGHT = enum.auto()  # the run was not protected, and only its log is known
 
 
@@ -30,15 +30,15 @@ class RunContext:
     """The facts about a protected run that decide which advice applies."""
 
     can_replay: bool
-    skip_command: str | None  # how the user would switch skipping on
+    policy_command: Callable[[str], str] | None  # how the user would switch to a policy
 
     def select(self, advice: Sequence[str]) -> list[str]:
         """Return the advice that applies, as plain text."""
         selected = []
         for text in advice:
             need = text.need if isinstance(text, Advice) else None
-            if need is Need.SKIP and self.skip_command:
-                selected.append(text.format(skip_command=self.skip_command))
+            if need is Need.POLICY and self.policy_command:
+                selected.append(text.format(skip=self.policy_command("skip"), warn=self.policy_command("warn")))
             elif need is None or (need is Need.REPLAY and self.can_replay):
                 selected.append(str(text))
         return selected

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from relight.incidents.causes.catalogue import cause_of_error
 from relight.incidents.incident import Incident
+from relight.util.own_faults import is_own_mistake, own_line
 
 MAX_QUOTED_CHARACTERS = 400
 
@@ -17,6 +18,9 @@ def incident_of_exception(error: BaseException) -> Incident:
     """Return an incident with the exception's cause, summary and advice, and nothing of where it happened."""
     text = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
     cause, summary = cause_of_error(text), _summary_line(text)[:MAX_QUOTED_CHARACTERS]
+    if is_own_mistake(error):
+        details = [f"It was raised in {own_line(error)}: probably relight's fault, not the script's."]
+        return Incident(cause="exception", summary=summary, details=details, error_type=type(error).__name__)
     return Incident(
         cause=cause.name,
         summary=summary,

@@ -103,14 +103,14 @@ def _cleaned(member: BundleFile, known: list[str]) -> str:
         return "".join(_cleaned_json(line, known, None) for line in member.text.split("\n") if line)
     if member.name.endswith(".json"):
         return _cleaned_json(member.text, known, 1)
-    return scrubbed(member.text, known)
+    return scrubbed(member.text, known, thorough=True)
 
 
 def _cleaned_json(text: str, known: list[str], indent: int | None) -> str:
     try:
         return json.dumps(scrubbed_fields(json.loads(text), known, thorough=True), indent=indent) + "\n"
     except (ValueError, RecursionError):
-        return scrubbed(text, known) + "\n"
+        return scrubbed(text, known, thorough=True) + "\n"
 
 
 def _contents(members: list[BundleFile]) -> str:

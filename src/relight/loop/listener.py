@@ -18,6 +18,7 @@ class BackwardPass:
     site: CallSite
     batches: CandidateBatches
     by_hand: bool  # `autograd.grad`: the script holds the gradients itself
+    rewritten: bool = False  # the script has written to its gradients before the next pass, as by zeroing them
 
 
 @dataclass(slots=True)
@@ -66,6 +67,9 @@ class LoopListener:
 
     def on_verdict(self, verdict: Verdict) -> None:
         """The gate has passed or skipped the update."""
+
+    def on_stop(self) -> None:
+        """The gate has undone the step, and raises an error that the script may catch."""
 
     def on_update(self, optimizer: Optimizer) -> None:
         """An optimizer has stepped. With several optimizers, only one of them counts as a step."""

@@ -3,21 +3,29 @@
 import time
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from relight.torch_utils import compat
+from relight.torch_utils.finite import has_nan
 from relight.torch_utils.modules import (
+    buffers_in,
+    distinct,
     has_parameters,
-    has_values,
     instances_of,
+    named_modules_in,
     outermost,
+    parameters_in,
     parameters_of,
     unwrap,
     unwrapped_path,
 )
+from relight.util.weak import WeakMap, WeakSet
 
 Instance = TypeVar("Instance")
 ModulePath = tuple[nn.Module, str, nn.Module]  # a module, its path, and the model that the path starts from
@@ -27,8 +35,12 @@ _SEARCH_SHARE = 0.005
 _STEPS_PER_STORAGE_SCAN = 100
 
 
-def _has_nan(parameter: Tensor) -> bool:
-    return has_values(parameter) and bool(parameter.detach().isnan().any())
+@dataclass(slots=True)
+class OptimizerUse:
+    """Which thread an optimizer belongs to. Reading gradients that another thread writes can crash the process."""
+
+    thread: int  # the last to step it, or else the one that made it
+    stepped: bool = False
 
 
 def _alive(references: list[weakref.ref[Instance]]) -> list[Instance]:
@@ -39,11 +51,11 @@ class ModelRegistry:
     """The optimizers that have been made, and the models that a search of the heap has found."""
 
     def __init__(self) -> None:
-        # Plain lists, since each step reads them, and the weak containers are slow to iterate over.
-        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self.uses: WeakMap[Optimizer, OptimizerUse] = WeakMap()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._with_buffers: list[weakref.ref[nn.Module]] = []
-        self.set_aside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.set_aside: WeakSet[nn.Module] = WeakSet()
+        self._companions: list[weakref.ref[object]] = []
         self._searched_in_training = False
         self._search_due = False
         self._search_spent_s = 0.0
@@ -53,7 +65,7 @@ class ModelRegistry:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return _alive(self._optimizers)
+        return list(self.uses)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -65,14 +77,31 @@ class ModelRegistry:
         """The modules with parameters that are part of no other module."""
         return _alive(self._roots)
 
-    def any_optimizer(self) -> bool:
-        return bool(_alive(self._optimizers))
+    @property
+    def companions(self) -> list[object]:
+        """The learning rate schedulers and gradient scalers that the last search has found."""
+        return _alive(self._companions)
 
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        if weakref.ref(optimizer) not in self._optimizers:
-            self._optimizers = list(map(weakref.ref, [*self.optimizers, optimizer]))
-            known = {id(parameter) for root in self.roots for parameter in root.parameters()}
-            self._search_due |= not known.issuperset(map(id, parameters_of(optimizer)))
+    def any_optimizer(self) -> bool:
+        return bool(self.uses)
+
+    def add_optimizer(self, optimizer: Optimizer, thread: int) -> None:
+        """Note that the thread has made the optimizer, or is about to step it."""
+        if optimizer in self.uses:
+            self.uses[optimizer].thread = thread
+            return
+        self.uses[optimizer] = OptimizerUse(thread)
+        known = {id(parameter) for root in self.roots for parameter in parameters_in(root)}
+        self._search_due |= not known.issuperset(map(id, parameters_of(optimizer)))
+
+    def trained_by_others(self, thread: int) -> list[nn.Module]:
+        """Return the models that only other threads train."""
+        uses = self.uses.items()
+        if all(use.thread == thread for _, use in uses):
+            return []
+        own = {id(weight) for optimizer, use in uses if use.thread == thread for weight in parameters_of(optimizer)}
+        others = {id(weight) for optimizer, use in uses if use.stepped for weight in parameters_of(optimizer)} - own
+        return [unwrap(root) for root in self.roots if not others.isdisjoint(map(id, parameters_in(root)))]
 
     def set_non_finite_aside(self) -> None:
         """Ignore the models and optimizers that hold NaN, until they are stepped again.
@@ -80,16 +109,19 @@ class ModelRegistry:
         In a notebook, NaN weights may live on beside those of the model that has replaced them.
         """
         for optimizer in self.optimizers:
-            if any(map(_has_nan, parameters_of(optimizer))):
-                self._optimizers.remove(weakref.ref(optimizer))
-        self.set_aside.update(unwrap(root) for root in self.roots if any(map(_has_nan, root.parameters())))
+            if any(map(has_nan, parameters_of(optimizer))):
+                self.uses.discard(optimizer)
+        self.set_aside.add(*(unwrap(root) for root in self.roots if any(map(has_nan, parameters_in(root)))))
 
     def with_buffers(self) -> list[nn.Module]:
         """Return the models that have buffers, also frozen ones and losses: a forward pass changes those too."""
-        # A script that makes an optimizer in every step must not pay for a search in every step.
+        self.search_if_due()
+        return _alive(self._with_buffers)
+
+    def search_if_due(self) -> None:
+        """Search if an optimizer's model is unknown. A script that makes one in every step must not pay each time."""
         if self._search_due and self._search_spent_s < self._allowed_search_s():
             self.search()
-        return _alive(self._with_buffers)
 
     def search_once_more(self) -> None:
         """Search again at the first update: a script may wrap its model in DDP after making its optimizer."""
@@ -98,12 +130,14 @@ class ModelRegistry:
             self.search()
 
     def search(self) -> None:
-        """Search the heap for modules."""
+        """Search the heap for modules, schedulers and gradient scalers."""
         started = time.monotonic()
         self._search_due = False
-        found = outermost(instances_of(nn.Module))
+        objects: list[object] = instances_of(nn.Module, LRScheduler, GradScaler)
+        found = outermost([obj for obj in objects if isinstance(obj, nn.Module)])
+        self._companions = [weakref.ref(obj) for obj in objects if not isinstance(obj, nn.Module)]
         self._roots = [weakref.ref(root) for root in found if has_parameters(root)]
-        with_buffers = dict.fromkeys(unwrap(root) for root in found if next(root.buffers(), None) is not None)
+        with_buffers = distinct([unwrap(root) for root in found if buffers_in(root)])
         self._with_buffers = list(map(weakref.ref, with_buffers))
         self._search_spent_s += time.monotonic() - started
 
@@ -118,7 +152,7 @@ class ModelRegistry:
         groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups[:1]]
         key = (step // _STEPS_PER_STORAGE_SCAN, *(compat.storage_id(group[0]) for group in groups if group))
         if key != self._storages_key:
-            state = [tensor for root in self.roots for tensor in (*root.parameters(), *root.buffers())]
+            state = [tensor for root in self.roots for tensor in (*parameters_in(root), *buffers_in(root))]
             state += self.parameters
             self._storages_key, self._storages = key, set(map(compat.storage_id, state))
         return compat.storage_id(tensor) in self._storages
@@ -130,6 +164,6 @@ class ModelRegistry:
         called_first = sorted(self.roots, key=lambda root: not any(root is call for call in calls))
         for module in wanted:
             for root in called_first:
-                for path, candidate in root.named_modules():
+                for path, candidate in named_modules_in(root):
                     if candidate is module:
                         yield module, unwrapped_path(root, path), unwrap(root)

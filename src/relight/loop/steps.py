@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
+from relight.util.weak import WeakSet
+
 
 class StepCounter:
     """Counts the outermost `step()` calls of the leading optimizer, which is the first to be stepped.
@@ -20,21 +22,20 @@ class StepCounter:
         self._round: set[int] = set()
         self._batch = self._batch_of_last_step = 0
         self._leader: weakref.ref[Optimizer] | None = None
-        self._made_since: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._made_since: WeakSet[Optimizer] = WeakSet()
         self._stepped_alone: dict[int, int] = {}
 
     @property
     def main_optimizer(self) -> Optimizer | None:
-        """The leader, or the optimizer that is about to take over from it."""
-        leader = self._leader() if self._leader else None
-        return next(iter(self._made_since), leader) if leader else None
+        """The leader, if it is still alive."""
+        return self._leader() if self._leader else None
 
     def set(self, count: int) -> None:
         self.count = count
         self._record(count)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        self._made_since[optimizer] = None
+        self._made_since.add(optimizer)
 
     def note_batch(self) -> None:
         self._batch += 1
@@ -53,7 +54,7 @@ class StepCounter:
     def note_step(self, optimizer: Optimizer) -> bool:
         """Count the optimizer's step if it leads, and return whether the count rose."""
         first_batch_alone = self._stepped_alone.setdefault(id(optimizer), self._batch)
-        leader, steps = self._leader() if self._leader else None, 1
+        leader, steps = self.main_optimizer, 1
         if optimizer is not leader:
             if leader is not None and optimizer not in self._made_since:
                 if first_batch_alone == self._batch:
@@ -63,6 +64,5 @@ class StepCounter:
         self.set(self.count + steps)
         self.batch_driven, self._batch_of_last_step = self._batch != self._batch_of_last_step, self._batch
         self._stepped_alone.clear()
-        if self._made_since:  # Clearing an empty one raises and catches a KeyError.
-            self._made_since.clear()
+        self._made_since.clear()
         return True

@@ -19,7 +19,9 @@ from relight.loop.steps import StepCounter
 from relight.torch_utils import compat
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.warn_once import WarnOnce
+from relight.util.own_faults import is_for_script
 
 _MAX_PASSES = 4096
 _EVENTS = [method for name, method in vars(LoopListener).items() if name.startswith("on_")]
@@ -39,19 +41,21 @@ class LoopTracker:
     `runtime/torch_hooks.py` calls the transitions. The only decision, whether an update may be applied, is the gate's.
     """
 
-    def __init__(self, record_step: Callable[[int], None]) -> None:
-        self.models = ModelRegistry()
+    def __init__(self, models: ModelRegistry, record_step: Callable[[int], None]) -> None:
+        self.models = models
         self.batches = BatchTracker()
         self.phase = StepPhase.IDLE
-        self.thread = threading.get_ident()  # the one that trains
+        self.thread = threading.get_ident()  # the one whose loop this is
         self._steps = StepCounter(record_step)
-        self._listeners: dict[object, list[LoopListener]] = {event: [] for event in _EVENTS}
+        self._listeners: dict[object, list[tuple[Callable[..., None], WarnOnce]]] = {event: [] for event in _EVENTS}
         self._check: Callable[[Update], Verdict] = lambda _: Verdict(skip=False, loss=math.nan)
         self._passes: list[BackwardPass] = []
         self._loss = math.nan
         self._first_forward_node = 0
         self._at_boundary = False
         self._backward_without_optimizer = False
+        self._telling = 0  # calls of listeners that are under way
+        self._gradient_after_backward: tuple[int, int] | None = None
         self._warn_once = WarnOnce("The search for an optimizer's model")
 
     def set_gate(self, check: Callable[[Update], Verdict]) -> None:
@@ -61,8 +65,8 @@ class LoopTracker:
     def add_listeners(self, *listeners: LoopListener) -> None:
         """Have each listener told of the events that it overrides. Calling the others too would slow every step."""
         for listener, event in itertools.product(listeners, _EVENTS):
-            if getattr(listener, event.__name__) != MethodType(event, listener):
-                self._listeners[event].append(listener)
+            if (method := getattr(listener, event.__name__)) != MethodType(event, listener):
+                self._listeners[event].append((method, WarnOnce(f"{type(listener).__name__}.{event.__name__}")))
 
     @property
     def step(self) -> int:
@@ -76,6 +80,21 @@ class LoopTracker:
     @property
     def main_optimizer(self) -> Optimizer | None:
         return self._steps.main_optimizer
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers of this loop's thread."""
+        return [optimizer for optimizer, use in self.models.uses.items() if use.thread == self.thread]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The parameters of those optimizers. One that two of them share is listed twice."""
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no gradients are pending and no listener is at work, so that another thread could take over."""
+        return self.phase is StepPhase.IDLE and not self._telling
 
     @property
     def batch_driven(self) -> bool:
@@ -95,14 +114,12 @@ class LoopTracker:
     # Transitions, in the order of a step
 
     def register_optimizer(self, optimizer: Optimizer) -> None:
-        self.thread = threading.get_ident()
         self._steps.note_optimizer(optimizer)
         self.discard_gradients()  # Any so far were those of a trial that the script has given up.
         self._expect_forward()
         with self._warn_once:
-            self.models.add_optimizer(optimizer)
-        for listener in self._listeners[LoopListener.on_optimizer]:
-            listener.on_optimizer(optimizer)
+            self.models.add_optimizer(optimizer, self.thread)
+        self._tell(LoopListener.on_optimizer, optimizer)
 
     def begin_batch(self, *, may_save: bool = False) -> bool:
         """Note that the script asks for a batch, and return whether it does so with no gradients pending."""
@@ -110,8 +127,7 @@ class LoopTracker:
         self._steps.note_batch()
         self._notice_zeroed_gradients()
         if idle := self.phase is StepPhase.IDLE:
-            for listener in self._listeners[LoopListener.on_batch_boundary]:
-                listener.on_batch_boundary(self.step, may_save=may_save)
+            compat.unobserved(self._tell, LoopListener.on_batch_boundary, self.step, may_save=may_save)
         self._expect_forward()
         return idle
 
@@ -151,13 +167,17 @@ class LoopTracker:
         if not self.models.any_optimizer():
             self._backward_without_optimizer = True
             return
-        self.thread = threading.get_ident()
         self.leave_update()
         self._notice_zeroed_gradients()
-        for listener in self._listeners[LoopListener.on_backward]:
-            listener.on_backward(outputs)
+        if self._passes and self._gradient_after_backward != self._first_gradient():
+            for backward in self._passes:
+                backward.rewritten = True
+        self._tell(LoopListener.on_backward, outputs)
         self._add_pass([] if by_hand else [_value_of(loss) for loss in outputs if _is_loss(loss)], by_hand=by_hand)
         self.batches.note_training()
+
+    def end_backward(self) -> None:
+        self._gradient_after_backward = self._first_gradient()
 
     @contextmanager
     def as_one_backward(self, *, keep_earlier: bool) -> Iterator[list[Tensor]]:
@@ -173,16 +193,15 @@ class LoopTracker:
 
     def announce_update(self) -> None:
         """Tell the listeners that the weights may change. L-BFGS moves them before there is anything to check."""
-        for listener in self._listeners[LoopListener.on_before_update]:
-            listener.on_before_update(self.step)
+        self._tell(LoopListener.on_before_update, self.step)
 
     def begin_update(self, optimizer: Optimizer, *, scaled: bool) -> None:
         """Ask the gate, and enter UPDATING unless it raises. A skipped update goes on too, with no gradients."""
-        self.models.search_once_more()
+        with self._warn_once:
+            self.models.search_once_more()
         self.announce_update()
         verdict = self.check_gradients(optimizer, scaled=scaled)
-        for listener in self._listeners[LoopListener.on_verdict]:
-            listener.on_verdict(verdict)
+        self._tell(LoopListener.on_verdict, verdict)
         self.phase = StepPhase.UPDATING
 
     def check_gradients(self, optimizer: Optimizer, *, scaled: bool) -> Verdict:
@@ -191,6 +210,10 @@ class LoopTracker:
         self._set_passes([])
         try:
             verdict = self._check(update)
+        except Exception as error:
+            if is_for_script(error):
+                self._tell(LoopListener.on_stop)
+            raise
         finally:
             self._expect_forward()
         self._loss = verdict.loss
@@ -200,12 +223,11 @@ class LoopTracker:
         """Count the step if this optimizer is the one that counts, and go back to IDLE."""
         self.leave_update()
         self.batches.note_update()
+        self.models.uses[optimizer].stepped = True
         counted = self._steps.note_step(optimizer)
-        for listener in self._listeners[LoopListener.on_update]:
-            listener.on_update(optimizer)
+        self._tell(LoopListener.on_update, optimizer)
         if counted:
-            for listener in self._listeners[LoopListener.on_step]:
-                listener.on_step(self.step, self._loss)
+            self._tell(LoopListener.on_step, self.step, self._loss)
 
     # Transitions out of the usual order
 
@@ -225,13 +247,11 @@ class LoopTracker:
         self.leave_update()
         self._notice_zeroed_gradients()
         self.batches.forget(keep_untrained=keep_batch)
-        for listener in self._listeners[LoopListener.on_cell_end]:
-            listener.on_cell_end()
+        self._tell(LoopListener.on_cell_end)
 
     def resume(self, step: int) -> None:
         self.set_step(step)
-        for listener in self._listeners[LoopListener.on_resume]:
-            listener.on_resume(step)
+        self._tell(LoopListener.on_resume, step)
 
     def _add_pass(self, losses: Sequence[Tensor | float], *, by_hand: bool) -> None:
         self._passes.append(BackwardPass(losses, current_site(), self.batches.candidates(), by_hand))
@@ -246,15 +266,33 @@ class LoopTracker:
 
     def _notice_zeroed_gradients(self) -> None:
         # FSDP2 accumulates out of sight while its gradient sync is off.
-        if self._passes and all(
-            parameter.grad is None and not hasattr(parameter, "device_mesh") for parameter in self.models.parameters
-        ):
-            self.discard_gradients()
+        if self._passes and (parameters := self.parameters):
+            with compat.no_torch_function():
+                if all(parameter.grad is None and not hasattr(parameter, "device_mesh") for parameter in parameters):
+                    self.discard_gradients()
+
+    def _first_gradient(self) -> tuple[int, int] | None:
+        """Return numbers that change when the script replaces the gradients or writes to them."""
+        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
+        gradients = (parameter.grad for parameter in itertools.chain.from_iterable(groups))
+        return next(((id(gradient), compat.version(gradient)) for gradient in gradients if gradient is not None), None)
+
+    def _tell(self, event: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Call the event's listeners. A fault in one of them keeps neither the others nor the script from going on."""
+        self._telling += 1
+        try:
+            for method, warn_once in self._listeners[event]:
+                try:
+                    method(*args, **kwargs)
+                except Exception as error:
+                    if not warn_once.swallows(error):
+                        raise
+        finally:
+            self._telling -= 1
 
     def _announce_batch(self, before: Batch | None) -> None:
         if (batch := self.batches.latest) is not None and batch is not before:
-            for listener in self._listeners[LoopListener.on_batch]:
-                listener.on_batch(self.step, batch)
+            compat.unobserved(self._tell, LoopListener.on_batch, self.step, batch)
 
 
 def _is_loss(tensor: Tensor) -> bool:
@@ -263,6 +301,4 @@ def _is_loss(tensor: Tensor) -> bool:
 
 def _value_of(loss: Tensor) -> Tensor | float:
     """Copy a loss, since the script may change it in place, and the next replay of a CUDA graph overwrites it."""
-    if loss.is_cpu and not compat.in_dispatch_mode():  # A tracer would refuse to read a value.
-        return loss.item()
-    return loss.detach().reshape(()).clone()
+    return loss.item() if loss.is_cpu else loss.detach().reshape(()).clone()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import resource
@@ -9,6 +10,7 @@ import resource
 import psutil
 
 from relight.util import cgroup
+from relight.util.descriptors import Descriptor
 
 _RESERVE_BYTES = 32 << 20
 _FORDBLKS = 8  # the place of the free bytes among the ten counters of `struct mallinfo2`
@@ -18,15 +20,16 @@ class OwnMemory:
     """Reads this process's memory through a file that stays open, since each step reads it."""
 
     def __init__(self) -> None:
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        open_statm = functools.partial(os.open, "/proc/self/statm", os.O_RDONLY)
+        self._statm = Descriptor(open_statm(), open_statm)
 
     def read(self) -> int:
         """Return the resident bytes that no file backs. A mapped dataset is page cache, which can be taken back."""
-        _, resident, backed, _ = os.pread(self._statm, 128, 0).split(None, 3)
+        _, resident, backed, _ = os.pread(self._statm.fileno(), 128, 0).split(None, 3)
         return (int(resident) - int(backed)) * mmap.PAGESIZE
 
     def close(self) -> None:
-        os.close(self._statm)
+        self._statm.close()
 
 
 def reserve() -> mmap.mmap | None:

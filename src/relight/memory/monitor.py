@@ -19,6 +19,7 @@ from relight.memory.recorder import Recorder
 from relight.record.events.writer import EventWriter
 from relight.record.metrics import StepRow
 from relight.torch_utils import compat
+from relight.torch_utils.modules import in_training_mode
 from relight.torch_utils.warn_once import WarnOnce
 
 
@@ -46,7 +47,7 @@ class MemoryMonitor(LoopListener):
         self._fresh_from = compat.next_node_number()
 
     def on_before_update(self, step: int) -> None:
-        self._trained_in_eval_mode = {id(model) for model in self._loop.models.roots if not model.training}
+        self._trained_in_eval_mode = {id(model) for model in self._loop.models.roots if not in_training_mode(model)}
 
     def on_step(self, step: int, loss: float) -> None:
         with self._warn_once:

@@ -21,7 +21,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.microbatch_hint import read_microbatch_hint
 from relight.torch_utils import compat
 from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.torch_utils.tree import map_leaves, tensors_of
 
 
@@ -62,7 +62,11 @@ class MicroBatcher:
 
     def _leaves(self, batch: tuple[Any, ...]) -> list[Tensor]:
         """Return the tensors whose gradients a failed attempt must leave as they were."""
-        weights = self._loop.models.parameters or [weight for model in self._models for weight in model.parameters()]
+        weights = (
+            self._loop.parameters
+            or self._loop.models.parameters
+            or [weight for model in self._models for weight in parameters_in(model)]
+        )
         return list({id(leaf): leaf for leaf in (*weights, *tensors_of(batch)) if leaf.requires_grad}.values())
 
     @functools.cached_property
@@ -71,7 +75,7 @@ class MicroBatcher:
             return InitialSplit()
         models, count = self._loop.models, read_microbatch_hint(self._events.folder, own_rank())
         models.search()
-        modules = [module for root in models.roots for module in root.modules()]
+        modules = [module for root in models.roots for module in modules_in(root)]
         exchanges = any(isinstance(module, nn.SyncBatchNorm) or is_fully_sharded(module) for module in modules)
         for optimizer in models.optimizers:
             is_sharded = any(hasattr(parameter, "device_mesh") for parameter in parameters_of(optimizer))

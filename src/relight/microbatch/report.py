@@ -18,6 +18,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.microbatch_hint import write_microbatch_hint
 from relight.report.reporter import Reporter
 from relight.torch_utils.distributed import own_rank
+from relight.torch_utils.modules import modules_in
 from relight.util.console import say
 from relight.util.errors import reason
 from relight.util.format import counted
@@ -31,7 +32,7 @@ _GIVE_A_WEIGHT = (
 
 def batch_norms_in(loop: LoopTracker) -> list[nn.Module]:
     """Return the batch norm layers that use the batch's own statistics."""
-    modules = (module for model in (*loop.models.roots, *loop.models.with_buffers()) for module in model.modules())
+    modules = (module for model in (*loop.models.roots, *loop.models.with_buffers()) for module in modules_in(model))
     return [norm for norm in modules if isinstance(norm, _BATCH_NORMS) and (norm.training or norm.running_mean is None)]
 
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import os
 import shlex
 import sys
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +15,11 @@ from typing import Any
 from relight.record.policy import Policy
 from relight.record.rank_info import RankInfo
 from relight.util.entrypoints import TRAINER
+from relight.util.files import open_to_read
 from relight.util.secrets import without_secrets
 from relight.util.validate import from_json
+
+_MAX_SCRIPT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,17 @@ class Program:
     @classmethod
     def from_record(cls, fields: dict[str, Any]) -> "Program":
         return from_json(cls, {**fields, "name": fields["program"]})
+
+    @property
+    def identity(self) -> str:
+        """What is the same in all runs of one script, however its path was typed."""
+        return self.name if self.is_module or self.cwd is None else os.path.realpath(os.path.join(self.cwd, self.name))
+
+    def checksum(self) -> int | None:
+        """Return the CRC-32 of the script's file, or None if it has none."""
+        with suppress(OSError), open_to_read(Path(self.identity), _MAX_SCRIPT_BYTES) as file:
+            return None if self.is_module or self.cwd is None else zlib.crc32(file.read())
+        return None
 
     def command_with(self, *options: str) -> str:
         """Return the `relight run` command with these options, for the user to copy."""

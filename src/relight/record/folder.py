@@ -2,8 +2,12 @@
 
 import contextlib
 import json
+import os
 import re
+import stat
+import tempfile
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +44,7 @@ class RunFolder:
     failed_batch = _PathInFolder("failed-batch.json")
     failed_tensors = _PathInFolder("failed-batch.safetensors")
     forwarding = _PathInFolder("moved-to")
+    start_lock = _PathInFolder(".starting")
     stack_request = _PathInFolder("ranks/ask")
 
     def step_record(self, rank: int) -> Path:
@@ -70,6 +75,11 @@ class RunFolder:
         """Return the folder that the script chose for itself with `dir=`, or else this one."""
         return RunFolder(self.forwarding.resolve()) if self.forwarding.is_dir() else self
 
+    def write_header(self) -> None:
+        """Make the folder, and mark it as a run. Raises FileExistsError if it is one already."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(self.header, {"format": FORMAT, "created": time.time()})
+
     def note_reopened(self) -> None:
         """Record the time of a new start, so that the run counts as the newest again."""
         with contextlib.suppress(OSError):
@@ -93,8 +103,7 @@ class RunFolder:
         for own in (folder.header, folder.events, folder.progress, folder.output, folder.checkpoints):
             if own.exists():
                 raise RecordError(f"{display_path(path)} is not a run folder, and its {own.name} would be overwritten")
-        folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_json(folder.header, {"format": FORMAT, "created": time.time()})
+        folder.write_header()
         return folder
 
     @classmethod
@@ -120,6 +129,18 @@ def make_folder_of_runs(path: Path) -> None:
         (path / ".gitignore").write_text("*\n")
 
 
+def temporary_runs() -> Path:
+    """Return where the runs of the working directory are kept if that cannot be written."""
+    return Path(tempfile.gettempdir(), f"{RUNS}-{os.getuid()}-{zlib.crc32(os.getcwdb()):08x}")
+
+
+def is_private(path: Path) -> bool:
+    """Return whether this is a folder that only this user can use. Anyone can make one in the temporary folder."""
+    with contextlib.suppress(OSError):
+        return (status := path.lstat()).st_mode == stat.S_IFDIR | 0o700 and status.st_uid == os.getuid()
+    return False
+
+
 def runs_at(path: Path | None) -> list[RunFolder]:
     """Return the run that `path` names, or the runs in it, newest first. Raises RecordError if there is none."""
     where = path or RUNS
@@ -128,7 +149,9 @@ def runs_at(path: Path | None) -> list[RunFolder]:
             return [RunFolder(where.absolute()).followed()]
         if not where.is_dir() and path:
             raise RecordError(f"{where} is not a folder" if where.exists() else f"{where} does not exist")
-        headers = list(where.glob("*/run.json")) or where.glob(f"{RUNS}/*/run.json")
+        headers = list(where.glob("*/run.json")) or list(where.glob(f"{RUNS}/*/run.json"))
+        if path is None and os.name == "posix" and is_private(temporary := temporary_runs()):
+            headers += temporary.glob("*/run.json")
         runs = [RunFolder(header.parent.absolute()) for header in headers]
     except OSError as error:
         raise RecordError(f"cannot read {where}: {reason(error)}") from error

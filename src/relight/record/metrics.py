@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relight.record.folder import RunFolder
+from relight.util.descriptors import Descriptor
 from relight.util.errors import RecordError, reason
 from relight.util.files import open_to_read, replace_file
 
@@ -76,25 +77,27 @@ class StepWriter:
 
     def __init__(self, folder: RunFolder, rank: int) -> None:
         self.folder, self._rank = folder, rank
-        self._descriptor: int | None = None
-        self._rows = 0
+        self._file: Descriptor | None = None
+        self._rows, self._next_step = 0, 0.0
 
     def add(self, row: StepRow) -> None:
-        if self._descriptor is None or self._rows >= _MAX_ROWS:
-            self._descriptor = self._rewrite(row.step)
+        self._next_step = row.step
+        if self._file is None or self._rows >= _MAX_ROWS:
+            self.close()
+            self._file = Descriptor(self._rewrite(), self._rewrite, follow_name=True)
+        descriptor = self._file.fileno()
         self._rows += 1
-        if os.write(self._descriptor, _ROW.pack(*row)) < _ROW.size:
+        if os.write(descriptor, _ROW.pack(*row)) < _ROW.size:
             self.close()  # The next rewrite drops the torn row.
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._file:
+            self._file.close()
+            self._file = None
 
-    def _rewrite(self, next_step: float) -> int:
-        """Replace the file by its merged rows before `next_step`, and return a descriptor for appending."""
-        self.close()
-        rows = [row for row in read_steps(self.folder, self._rank) if row.step < next_step]
+    def _rewrite(self) -> int:
+        """Replace the file by its merged rows before the next step, and return a descriptor for appending."""
+        rows = [row for row in read_steps(self.folder, self._rank) if row.step < self._next_step]
         if len(rows) > _MERGED_ROWS + _RECENT_ROWS:
             rows = merged(rows[:-_RECENT_ROWS], _MERGED_ROWS) + rows[-_RECENT_ROWS:]
         replace_file(

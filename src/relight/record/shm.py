@@ -1,20 +1,25 @@
-"""Shared memory that outlives the trainer: two slots for snapshots, and a note of the current batch.
+"""Shared memory that outlives the trainer: two slots for snapshots, and notes of the batch and of signals.
 
 They are anonymous files (memfd), so they do not count against /dev/shm, and vanish with the last process that has them.
 """
 
 import contextlib
+import ctypes
 import enum
+import errno
 import fcntl
 import json
 import mmap
 import os
 import pickle
 import struct
+import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from relight.util.descriptors import Descriptor
 
 DATA_START = mmap.PAGESIZE
 _HEADER = struct.Struct("<QQQQ")  # sequence number (0: not valid), offset and length of the manifest, `PersistState`
@@ -36,7 +41,11 @@ class Slot:
     The header is written last, in one call, so a slot is whole or not valid whenever its writer is killed.
     """
 
-    descriptor: int
+    file: Descriptor
+
+    @property
+    def descriptor(self) -> int:
+        return self.file.fileno()
 
     @property
     def sequence(self) -> int:
@@ -68,13 +77,13 @@ class Slot:
         if os.pwrite(self.descriptor, manifest, offset) == len(manifest):
             os.pwrite(self.descriptor, _HEADER.pack(sequence, offset, len(manifest), disk), 0)
 
-    def reserve(self, size: int) -> mmap.mmap:
+    def reserve(self, size: int) -> "ctypes.Array[ctypes.c_char]":
         """Take the memory now, so that a shortage is an OSError here and not a SIGBUS in the middle of a copy."""
         os.posix_fallocate(self.descriptor, 0, size)
-        return mmap.mmap(self.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        return _mapped(self.descriptor, size, mmap.MAP_POPULATE)
 
-    def map(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0)
+    def map(self) -> "ctypes.Array[ctypes.c_char]":
+        return _mapped(self.descriptor, self.size, 0)
 
     def release_memory(self) -> None:
         os.ftruncate(self.descriptor, 0)
@@ -104,24 +113,33 @@ class Slot:
 
 
 class SharedMemory:
-    """The two snapshot slots and the batch note, as descriptors that the processes of a rank share."""
+    """The two snapshot slots and the two notes, as descriptors that the processes of a rank share."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
-        self.descriptors = list(descriptors)
-        self.slots = [Slot(descriptor) for descriptor in descriptors[:2]]
+        self._files = [Descriptor(number, _from_parent(number)) for number in descriptors]
+        self.slots = [Slot(file) for file in self._files[:2]]
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [file.fileno() for file in self._files]
+
+    @property
+    def size(self) -> int:
+        """The bytes that the slots take."""
+        return sum(slot.size for slot in self.slots)
 
     @classmethod
     def create(cls) -> "SharedMemory":
         """Create empty shared memory. It has no slots where the system has no memfd."""
         try:
-            return cls([os.memfd_create(f"relight-{name}") for name in ("slot", "slot", "batch")])
+            return cls([os.memfd_create(f"relight-{name}") for name in ("slot", "slot", "batch", "signals")])
         except (OSError, AttributeError):
             return cls([])
 
     def close(self) -> None:
         """Let go of the memory. It is freed once no other process has it."""
-        while self.descriptors:
-            os.close(self.descriptors.pop())
+        while self._files:
+            self._files.pop().close()
 
     def set_inheritable(self, inheritable: bool) -> None:
         for descriptor in self.descriptors:
@@ -155,14 +173,65 @@ class SharedMemory:
         """
         content = pickle.dumps(note)
         with contextlib.suppress(OSError, IndexError):
-            os.pwrite(self.descriptors[2], _NOTE_HEADER.pack(len(content), zlib.crc32(content)) + content, 0)
+            os.pwrite(self._files[2].fileno(), _NOTE_HEADER.pack(len(content), zlib.crc32(content)) + content, 0)
 
     def current_batch(self) -> dict[str, Any]:
         """Return the batch note. A torn note reads as empty, since its pickle could ask for any amount of memory."""
         try:
-            whole = os.pread(self.descriptors[2], os.fstat(self.descriptors[2]).st_size, 0)
+            whole = self._read(2)
             length, checksum = _NOTE_HEADER.unpack_from(whole)
         except (OSError, IndexError, struct.error):
             return {}
         content = whole[_NOTE_HEADER.size :][:length]
         return dict(pickle.loads(content)) if content and zlib.crc32(content) == checksum else {}
+
+    def signal_log(self) -> int | None:
+        """Return a descriptor to which one byte is appended for each signal, as `signal.set_wakeup_fd` does."""
+        with contextlib.suppress(OSError, IndexError):
+            fcntl.fcntl(descriptor := self._files[3].fileno(), fcntl.F_SETFL, os.O_APPEND | os.O_NONBLOCK)
+            return descriptor
+        return None
+
+    def note_signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if descriptor := self.signal_log():
+                os.write(descriptor, bytes([number]))
+
+    def signals(self) -> set[int]:
+        """Return the signals that the trainer has been sent."""
+        with contextlib.suppress(OSError, IndexError):
+            return set(self._read(3))
+        return set()
+
+    def clear_notes(self) -> None:
+        for file in self._files[2:]:
+            os.ftruncate(file.fileno(), 0)
+
+    def _read(self, index: int) -> bytes:
+        descriptor = self._files[index].fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+
+
+def _from_parent(number: int) -> Callable[[], int]:
+    """Return a function that opens an inherited file again, through the parent's descriptor of the same number."""
+    path, own = f"/proc/{os.getppid()}/fd/{number}", os.fstat(number)
+
+    def reopen() -> int:
+        if not (os.path.exists(path) and os.path.samestat(os.stat(path), own)):
+            raise OSError(errno.EBADF, "the script has closed relight's shared memory")
+        return os.open(path, os.O_RDWR)
+
+    return reopen
+
+
+def _mapped(descriptor: int, size: int, flags: int) -> "ctypes.Array[ctypes.c_char]":
+    """Map a file. `mmap.mmap` keeps a descriptor, and closing that drops the lock or hits a file of the script's."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, protection, mmap.MAP_SHARED | flags, descriptor, ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memory

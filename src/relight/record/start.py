@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from relight.record.checkpoint.manifest import remove_unfinished
@@ -9,10 +11,12 @@ from relight.record.config import Program
 from relight.record.events.reader import RunState, read_run_state
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
-from relight.record.folder import RUNS, RunFolder
+from relight.record.folder import RUNS, RunFolder, is_private, temporary_runs
 from relight.util.console import say
 from relight.util.errors import RecordError, reason
 from relight.util.files import display_path
+from relight.util.locks import locked
+from relight.util.process import ProcessId
 from relight.util.timeouts import WRITER_WAIT_OF_NEW_RUN_S
 
 
@@ -21,17 +25,18 @@ def start_run(program: Program, path: Path | None) -> EventWriter:
 
     Raises RecordError, having changed nothing, if the named folder cannot be used.
     """
-    events = EventWriter(_default_folder(program.name) if path is None else _named_folder(path))
-    events.started(program)
+    with _named_folder(path) if path else nullcontext(_default_folder(program.name)) as folder:
+        events = EventWriter(folder)
+        events.started(program)
     return events
 
 
 def move_run(events: EventWriter, program: Program, path: Path) -> None:
     """Move a run to the folder that its script has named, and point the folder that `relight run` made there."""
-    folder = _named_folder(path)
     left, run_state = events.folder, read_run_state(events.folder)
-    events.move_to(folder)
-    events.started(program)
+    with _named_folder(path) as folder:
+        events.move_to(folder)
+        events.started(program)
     if group := run_state.group:
         events.group_started(group.launch, group.attempt, group.size, supervised=group.supervised)
     for process in run_state.processes:
@@ -49,14 +54,31 @@ def wait_for_writers(folder: RunFolder, run_state: RunState) -> None:
 
 def refuse_if_taken(path: Path, run_state: RunState) -> None:
     """Raise RecordError if the folder holds a run that is live or finished."""
-    if run_state.live:
-        owner = f"process {run_state.processes[-1].pid} on {run_state.processes[-1].host}"
+    if users := run_state.processes if run_state.live else _supervisors(run_state):
+        owner = f"process {users[-1].pid} on {users[-1].host}"
         raise RecordError(f"{display_path(path)} is in use by {owner}. Name another folder.")
     if run_state.outcome == "finished":
         raise RecordError(f"{display_path(path)} holds a finished run. Name another folder.")
 
 
-def _named_folder(path: Path) -> RunFolder:
+def _supervisors(run_state: RunState) -> list[ProcessId]:
+    """Return the run's processes that outlive a failed trainer and have recorded no exit code. They may restart it."""
+    is_open = run_state.outcome == "failed" and run_state.exit_code is None and not run_state.group
+    others = [process for process in run_state.processes if process.pid != os.getpid() and process.runs_here()]
+    return others if is_open and len(run_state.processes) > 1 else []
+
+
+@contextmanager
+def _named_folder(path: Path) -> Iterator[RunFolder]:
+    """Yield the folder, and keep other starts out until the block has recorded this one."""
+    with ExitStack() as held:
+        with suppress(OSError):  # `_checked_folder` has the message for a folder that cannot be written.
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(locked(RunFolder(path).start_lock, lambda: None))
+        yield _checked_folder(path)
+
+
+def _checked_folder(path: Path) -> RunFolder:
     try:
         if not RunFolder(path).header.exists():
             return RunFolder.create(path)
@@ -81,7 +103,9 @@ def _default_folder(program: str) -> RunFolder:
     except OSError as error:
         problem = f"cannot write to {RUNS}: {reason(error)}"
     try:
-        folder = RunFolder.create_numbered(Path(tempfile.mkdtemp(prefix=f"{RUNS}-")), program)
+        (parent := temporary_runs()).mkdir(mode=0o700, exist_ok=True)
+        parent = parent if is_private(parent) else Path(tempfile.mkdtemp(prefix=f"{RUNS}-"))
+        folder = RunFolder.create_numbered(parent, program)
     except OSError as error:
         raise RecordError(f"{problem}, nor to a temporary folder. Name a run folder that can be written.") from error
     say(f"relight: {problem}. This run is kept in {folder.path} instead.")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -21,6 +20,7 @@ from relight.guard.gate.gate import Gate
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import Batch, loop_name
 from relight.loop.data.prefetchers import current_prefetch_style
+from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker
 from relight.record.checkpoint.manifest import list_checkpoints
@@ -35,6 +35,7 @@ from relight.replay.nan_trace import NanTrace
 from relight.replay.write_protect import protect_files
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.discovery import find_state
+from relight.state.serialize.tensors import load_file
 from relight.supervisor.replay import incident_to_replay
 from relight.torch_utils import compat
 from relight.torch_utils.compat import LoaderIterator
@@ -163,7 +164,7 @@ class Replay(LoopListener):
         source, models = CheckpointReader.of_checkpoint(self._checkpoint), self._loop.models
         models.search()
         has_model = False
-        for named in find_state(models, None, named_objects()):
+        for named in find_state(self._loop, TrainingHistory(self._loop), named_objects()):
             with suppress(RecordError):
                 objects = {named.variable or named.name: named.obj}
                 source.load(objects, source.match(objects))

@@ -71,4 +71,4 @@ def _end_of_log(path: Path) -> str:
     text = data[-_LOG_BYTES:].decode(errors="replace")
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in re.sub(ANSI_ESCAPE, "", text).rstrip().split("\n")]
     whole = lines[1:] if len(data) > _LOG_BYTES and len(lines) > 1 else lines
-    return "\n".join(scrubbed("\n".join(whole), known_secrets()).split("\n")[-_LOG_LINES:])
+    return "\n".join(scrubbed("\n".join(whole), known_secrets(), thorough=True).split("\n")[-_LOG_LINES:])

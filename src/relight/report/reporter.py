@@ -23,11 +23,7 @@ class Reporter:
         self._events, self._context = events, context
         self._actions: Counter[str] = Counter()
         self._kinds_explained: set[tuple[object, ...]] = set()
-        self._last_stop: Incident | None = None
-
-    @property
-    def has_stopped(self) -> bool:
-        return self._last_stop is not None
+        self.last_stop: Incident | None = None
 
     def complete(self, incident: Incident) -> Incident:
         """Return the incident as the user is to see it: with the advice that applies here, and with this rank."""
@@ -38,10 +34,10 @@ class Reporter:
     def report(self, incident: Incident) -> Incident:
         """Record an incident, and return it completed. A stop is not printed here: its exception tells the user."""
         completed = self.complete(incident)
-        if incident is self._last_stop:  # The gate has reported it, and its exception has since ended the script.
+        if incident is self.last_stop:  # The gate has reported it, and its exception has since ended the script.
             return completed
         if incident.action == "stopped":
-            self._last_stop = incident
+            self.last_stop = incident
         self._actions[incident.action] += 1
         if self._events.rank_info and incident.is_secondary:  # The rank at fault reports it.
             if incident.action == "stopped":

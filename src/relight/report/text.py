@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from relight.incidents.causes.catalogue import cause_named
 from relight.incidents.incident import Incident
 from relight.record.checkpoint.exports import pretrained_folders
-from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION, Checkpoint, SaveResult
+from relight.record.checkpoint.manifest import LOOSE_TENSORS, MAIN_MODEL, OWNERS, POSITION, Checkpoint, SaveResult
 from relight.record.config import Program
 from relight.record.folder import RunFolder
 from relight.report.report import Report
@@ -57,8 +57,15 @@ def saved_text(checkpoint: Checkpoint) -> str:
     several_models = sum(entry.kind == "model" for entry in checkpoint.entries.values()) > 1
     if several_models and main and main.variable not in (None, MAIN_MODEL):
         words[MAIN_MODEL] += f" ({main.variable})"
+    if checkpoint.lacks_weights:
+        words[MAIN_MODEL] = f"part of the {words[MAIN_MODEL]}"
+    for name, entry in checkpoint.entries.items():
+        if entry.kind == LOOSE_TENSORS:
+            words[name] = f"{name} ({listed([key for key in entry.state if key != OWNERS])})"
     names = [words.get(name, name) for name in checkpoint.entries]
     saved = f"Saved: {listed(names)} as of step {checkpoint.step}, in {display_path(checkpoint.path)}"
+    if checkpoint.path.is_symlink():
+        saved += f"\n  The disk was full, so that is a link to a temporary folder. Copy {checkpoint.path.resolve()}"
     pretrained = [f"from_pretrained({display_path(path)!r}) loads it." for path in pretrained_folders(checkpoint.path)]
     return "\n  ".join([saved, *pretrained, *checkpoint.notes])
 

@@ -43,7 +43,7 @@ def protect_this_process(
 
 
 def _activate_without_supervisor(path: Path | None) -> ProtectedProcess:
-    program, rank_info = _own_program(), _own_rank_info()
+    program, rank_info = own_program(), _own_rank_info()
     events = start_or_join(program, path, rank_info)
     restarted = bool(rank_info and rank_info.attempt)
     folder = str(events.folder.path)
@@ -68,9 +68,11 @@ def _own_rank_info() -> RankInfo | None:
     return RankInfo.of_environment()
 
 
-def _own_program() -> Program:
+def own_program() -> Program:
+    """Return the script or module that plain python is running."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     if not hasattr(sys.modules["__main__"], "__file__"):
-        return Program(name="python")
+        notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
+        return Program(name=notebook if notebook.endswith(".ipynb") else "python")
     name = spec.name.removesuffix(".__main__") if spec and spec.name != "__main__" else None
     return Program(name=name or sys.argv[0], is_module=bool(name), arguments=sys.argv[1:], cwd=os.getcwd())

@@ -1,35 +1,48 @@
 """Saving the training state: snapshots into the slots, and checkpoints on disk."""
 
 import gc
+import io
+import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from relight.guard.gate.weight_check import WeightCheck
+from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
-from relight.record.checkpoint.manifest import Checkpoint, SaveResult, list_checkpoints
+from relight.record.checkpoint.manifest import Checkpoint, Origin, SaveResult, list_checkpoints
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
+from relight.record.checkpoint.room import make_room, make_room_beside_script, own_checkpoints
 from relight.record.checkpoint.shards import RankPart
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
+from relight.report.text import save_result_text
 from relight.runtime.resume import newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.distributed.rank_ownership import part_of, without_replicas
+from relight.state.inventory import State, size_of
 from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
 from relight.state.rescue import parameter_bytes, rescue
-from relight.state.serialize.objects import NamedObject
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
 from relight.util.errors import RecordError, chain_of
+from relight.util.files import display_path
 
 _SLOW_TO_WRITE_BYTES = 1 << 30
+_FILE_OVERHEAD_BYTES = 1 << 20
+_MAX_FAILURES_SAID = 5
+_FREE_KEEPING_S, _KEEPING_SHARE = 10.0, 0.05  # for last good states, which a script may cause at every other step
 
 
 class Checkpointer(LoopListener):
@@ -41,6 +54,7 @@ class Checkpointer(LoopListener):
     def __init__(
         self,
         loop: LoopTracker,
+        history: TrainingHistory,
         weights: WeightCheck,
         events: EventWriter,
         memory: SharedMemory,
@@ -48,16 +62,19 @@ class Checkpointer(LoopListener):
         config: RunConfig,
     ) -> None:
         # After a restart the slots hold what a single process resumes from.
-        self._discovered = DiscoveredState(loop, automatic=not config.restarted or events.rank_info is not None)
+        self._discovered = DiscoveredState(
+            loop, history, automatic=not config.restarted or events.rank_info is not None
+        )
         self.provider: StateProvider = self._discovered
-        self._snapshotter = Snapshotter(memory, self._found_nan)
+        self._snapshotter = Snapshotter(memory, weights.suspect)
         self.schedule = SnapshotSchedule(self._snapshotter, config.snapshot_every)
         self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
         self._enabled = config.replay_of is None
         self._first_step = 0
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
-        self._said_device = self._said_nan = False
-        self._nan_in: str | None = None
+        self._history, self._said_device = history, False
+        self._said_failures: set[str] = set()
+        self._keeping_spent_s, self._since = 0.0, time.monotonic()
         self._warn_once, self._warn_once_disk = WarnOnce("Taking a snapshot"), WarnOnce("Writing a checkpoint")
 
     # Who is in charge
@@ -87,11 +104,15 @@ class Checkpointer(LoopListener):
 
     def is_due(self, batch_index: int) -> bool:
         """Return whether this process should take a snapshot now. A replay takes none."""
-        is_needed = self._enabled and not (self._left_to_rank_0 and self.provider.automatic)
+        is_needed = (
+            self._enabled and not self._weights.spoiled and not (self._left_to_rank_0 and self.provider.automatic)
+        )
         return is_needed and self.schedule.is_due(self._loop.step, batch_index)
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
-        if may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer():
+        is_due = may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer()
+        # An untrained model must not replace the snapshot of one that is gone.
+        if is_due and not self._history.has_ended_by(self.schedule.last_step or 0):
             self.snapshot(self._discovered.for_snapshot, overlap=True)
 
     def on_before_update(self, step: int) -> None:
@@ -104,10 +125,13 @@ class Checkpointer(LoopListener):
     def on_verdict(self, verdict: Verdict) -> None:
         with self._warn_once:
             self.end_hold(keep=not verdict.skip)
-        # The gate has looked at the weights by now and passed them, so it is something else that holds NaN.
-        if self._nan_in and not self._weights.due and not self._said_nan:
-            self._said_nan = True
-            say(f"relight: {self._nan_in} has turned NaN. No snapshot counts while that lasts.")
+        if self._weights.are_cleared:  # So it is something else that is not finite, such as a buffer or a mask.
+            self._snapshotter.accept_non_finite()
+
+    def on_stop(self) -> None:
+        # A script that catches the error may then leave the function that holds the model.
+        if self.provider.automatic and not self._events.rank_info and self.schedule.last_step != self._loop.step:
+            self.snapshot(self._discovered.for_snapshot)
 
     def on_step(self, step: int, loss: float) -> None:
         if not self._loop.batch_driven and self.provider.automatic and self.is_due(step):
@@ -118,7 +142,7 @@ class Checkpointer(LoopListener):
 
     def snapshot(
         self,
-        state: Callable[[], Sequence[NamedObject]],
+        state: Callable[[], State],
         *,
         exact: bool = False,
         overlap: bool = False,
@@ -137,17 +161,20 @@ class Checkpointer(LoopListener):
         schedule.begin_snapshot(step)
         with self._warn_once, torch.no_grad():
             ranks_agree_on_steps = schedule.decision or self.provider.automatic
-            objects, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
+            share, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
             self._left_to_rank_0 = bool(self._events.rank) and part is None
             # The writer of a single process keeps its own time.
             for_disk = schedule.claim_disk(in_parts=part is not None) and self._events.rank_info
             disk = PersistState.WANTED if for_disk else PersistState.NOT_ASKED
-            if objects and self._snapshotter.has_slots:
-                self._snapshotter.take(objects, step, exact=exact, overlap=overlap, hold=hold, part=part, disk=disk)
-            if objects and self._snapshotter.has_slots:  # `take` may have had to give them up.
+            if not share.has_values:
+                return
+            if self._snapshotter.has_slots:
+                options: dict[str, Any] = {"exact": exact, "overlap": overlap, "hold": hold, "part": part, "disk": disk}
+                self._say_failures(self._snapshotter.take(share, step, **options))
+            if self._snapshotter.has_slots:  # `take` may have had to give them up.
                 self._writer.start()
-            elif objects:
-                self._write_snapshot(objects, exact, part)
+            else:
+                self._write_snapshot(share, exact, part)
 
     def snapshot_between_cells(self, *, has_trained: bool) -> None:
         """Bring the slots up to date and wait for the copy: a notebook may lie idle for hours now, and then die."""
@@ -178,37 +205,77 @@ class Checkpointer(LoopListener):
         if not self.has_trained and (on_disk := list_checkpoints(self._events.folder)[0]):
             return SaveResult(on_disk[0])  # This process has added nothing to it.
         step, in_parts, updating = self._loop.step, self.schedule.in_parts, self._loop.phase is StepPhase.UPDATING
-        doubt = "the weights hold NaN." if non_finite_weights else None
+        _held = self._history.latest_objects()  # Garbage that has not been collected yet can still be saved.
+        doubt = "the weights hold NaN." if non_finite_weights or self._weights.spoiled else None
         doubt = "the error came in the middle of an update." if updating else doubt
-        snapshot = self.persist().checkpoint if doubt or self.declared or in_parts else None
-        if snapshot and (doubt or snapshot.step == step):
+        is_gone = self.provider.automatic and self._history.has_ended_by(self.schedule.last_step or 0)
+        doubt = "the script no longer has the model that it trained." if is_gone else doubt
+        is_incomplete = self._history.latest is not None and self._history.latest.optimizer() is None
+        snapshot = self._last_snapshot() if doubt or self.declared or in_parts or is_incomplete else None
+        if snapshot and (doubt or (snapshot.step == step and (self.declared or in_parts))):
             return _fallback(snapshot, doubt)
         if in_parts and (doubt or self.schedule.last_step == step):
             return SaveResult()  # This rank's part of the snapshot is in, and waits for the others.
         try:
+            if is_gone:
+                raise RecordError(doubt)
             live = self.write_live(self._state_to_rescue(error))
         except RecordError as problem:
-            if snapshot := snapshot or self.persist().checkpoint:
+            if snapshot := snapshot or self._last_snapshot():
                 return _fallback(snapshot, str(problem))
             self._events.not_saved(str(problem))
             return SaveResult(problem=str(problem))
         remarks = [f"Beware: {doubt}"] if live and updating else []
-        remarks += [f"A resume starts from the snapshot of step {snapshot.step}."] if snapshot else []
+        if snapshot and self.provider.automatic:
+            remarks.append(f"The snapshot of step {snapshot.step} may have the rest: {display_path(snapshot.path)}")
+        elif snapshot:
+            remarks.append(f"A resume starts from the snapshot of step {snapshot.step}.")
         return SaveResult(live, remarks=remarks)
 
-    def write_live(self, state: list[NamedObject]) -> Checkpoint | None:
-        """Write this rank's share of the state as it is now. Raises RecordError."""
-        share, part = self._own_share(state, f"{self._loop.step}-live")
-        return rescue(self._events.folder, share, self._loop.step, part=part) if share else None
+    def keep_last_good(self, *, live: bool) -> str:
+        """Write the state from before a bad update, to outlast the run. Return the lines that say what was saved.
 
-    def persist(self) -> SaveResult:
+        Without `live` the weights are spoiled already, and the last snapshot serves.
+        """
+        started = time.monotonic()
+        if not self._enabled or self._keeping_spent_s > _FREE_KEEPING_S + _KEEPING_SHARE * (started - self._since):
+            return ""
+        try:
+            saved = (
+                SaveResult(self.write_live(self.provider.everything(), "last-good"))
+                if live
+                else self.persist("last-good")
+            )
+        except RecordError as problem:
+            saved = SaveResult(problem=str(problem))
+        prune(self._events.folder)
+        self._keeping_spent_s += time.monotonic() - started
+        return save_result_text(saved)
+
+    def write_live(self, state: State, origin: Origin = "rescue") -> Checkpoint | None:
+        """Write this rank's share of the state as it is now. Raises RecordError."""
+        share, part = self._own_share(state, f"{self._loop.step}-{'live' if origin == 'rescue' else origin}")
+        if not (share.objects or share.orphans):
+            return None
+        if origin != "rescue":
+            make_room_beside_script(self._events.folder, share.size)
+        return rescue(self._events.folder, share, self._loop.step, origin=origin, part=part)
+
+    def persist(self, origin: Origin = "snapshot") -> SaveResult:
         """Write the newest snapshot to disk."""
         with suppress(RuntimeError):  # A copy that a device fault has overtaken never counts.
             self._snapshotter.wait()
         try:
-            return SaveResult(persist(self._memory, self._events.folder))
+            return SaveResult(persist(self._memory, self._events.folder, origin=origin))
         except RecordError as problem:
             return SaveResult(problem=str(problem))
+
+    def before_scripts_save(self, content: object, target: object) -> None:
+        """Delete periodic checkpoints if they take the room of a file that the script is about to write."""
+        name, folder = getattr(target, "name", None) if isinstance(target, io.IOBase) else target, self._events.folder
+        with suppress(OSError):
+            if isinstance(name, (str, os.PathLike)) and Path(name).parent.stat().st_dev == folder.path.stat().st_dev:
+                make_room(folder, size_of(content) + _FILE_OVERHEAD_BYTES)
 
     def find_latest(self, folder: RunFolder, last_step: int) -> CheckpointReader | None:
         """Return the newest state, in a slot or on disk, from which a `Run` can resume. Raises RecordError."""
@@ -238,29 +305,39 @@ class Checkpointer(LoopListener):
         if not device_is_lost:
             self._snapshotter.close()
 
-    def _own_share(self, state: Sequence[NamedObject], moment: str | None) -> tuple[list[NamedObject], RankPart | None]:
-        part = part_of(state, self._events.rank_info, moment)
+    def _own_share(self, state: State, moment: str | None) -> tuple[State, RankPart | None]:
+        part = part_of(state.objects, self._events.rank_info, moment)
         if not self._events.rank:
-            return list(state), part
-        return without_replicas(state, self._loop.models) if part else [], part
+            return state, part
+        return replace(state, objects=without_replicas(state.objects, self._loop.models)) if part else State([]), part
 
-    def _found_nan(self, name: str) -> None:
-        self._weights.suspect()
-        self._nan_in = name
+    def _last_snapshot(self) -> Checkpoint | None:
+        """Write the newest snapshot, and return it or whatever newer or older checkpoint has to serve instead."""
+        written = self.persist().checkpoint
+        on_disk = [] if self.schedule.in_parts else own_checkpoints(self._events.folder)
+        return next((saved for saved in on_disk if saved.resumable or not self.declared), written)
 
-    def _write_snapshot(self, objects: list[NamedObject], exact: bool, part: RankPart | None) -> None:
+    def _say_failures(self, failures: Sequence[str]) -> None:
+        """Say at once what snapshots lack, and not only after the loss."""
+        for failure in failures:
+            if failure not in self._said_failures and len(self._said_failures) < _MAX_FAILURES_SAID:
+                self._said_failures.add(failure)
+                say(f"relight: {failure} Snapshots go on without it.")
+
+    def _write_snapshot(self, state: State, exact: bool, part: RankPart | None) -> None:
         with self._warn_once_disk:
             if self._loop.step and not self._weights.check():
-                rescue(self._events.folder, objects, self._loop.step, exact=exact, origin="snapshot", part=part)
+                make_room_beside_script(self._events.folder, state.size)
+                rescue(self._events.folder, state, self._loop.step, exact=exact, origin="snapshot", part=part)
                 prune(self._events.folder)
 
-    def _state_to_rescue(self, error: BaseException | None) -> list[NamedObject]:
+    def _state_to_rescue(self, error: BaseException | None) -> State:
         # Freeing a tensor after a device fault can abort the process.
         if not (error and any(isinstance(link, torch.AcceleratorError) for link in chain_of(error))):
             gc.collect()
         self._loop.models.search()
         state = self.provider.everything(error)
-        if parameter_bytes(state) > _SLOW_TO_WRITE_BYTES:
+        if parameter_bytes(state.objects) > _SLOW_TO_WRITE_BYTES:
             if not self._loop.may_have_trained:
                 raise RecordError("the model is large, and this run has not trained it.")
             say("relight: saving the weights ...")
@@ -268,4 +345,5 @@ class Checkpointer(LoopListener):
 
 
 def _fallback(snapshot: Checkpoint, why: str | None) -> SaveResult:
-    return SaveResult(snapshot, remarks=[f"That is the last snapshot: {why}"] if why else [])
+    what = "last good state" if snapshot.origin == "last-good" else "last snapshot"
+    return SaveResult(snapshot, remarks=[f"That is the {what}: {why}"] if why else [])

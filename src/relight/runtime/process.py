@@ -50,13 +50,13 @@ class ProtectedProcess:
         self.reporter = Reporter(events, _context_of(config, events))
         self.shutdown = Shutdown(config, events, self.reporter, mode)
         self.hooks = ExitStack()  # undone in a forked child, and when a notebook unloads relight
-        self._memory = SharedMemory(config.shared_memory) if config.shared_memory else SharedMemory.create()
-        self._memory.set_inheritable(False)
+        self.memory = SharedMemory(config.shared_memory) if config.shared_memory else SharedMemory.create()
+        self.memory.set_inheritable(False)
         self._pid = os.getpid()
         socket, watchdogs_end = config.stack_socket, None
         if socket is None and events.rank_info:
             watchdogs_end, socket = StackClient.pair()
-        self._writer = WriterProcess(events, self._memory, watchdogs_end)
+        self._writer = WriterProcess(events, self.memory, watchdogs_end)
         self._stack_server = None if socket is None else StackServer(socket, self._abort)
 
     def start(self) -> None:
@@ -73,14 +73,14 @@ class ProtectedProcess:
             self.training.close()
             self.training.checkpointer.close(device_is_lost=device_is_lost)
         self.events.close()
-        self._memory.close()
+        self.memory.close()
         ProtectedProcess.active = self.training = None
 
     def set_policy(self, policy: Policy) -> None:
         if self.mode.takes_settings:
             self.config = dataclasses.replace(self.config, policy=policy)
             if self.training:
-                self.training.gate.set_policy(policy)
+                self.training.set_policy(policy)
 
     def move_to(self, path: Path) -> None:
         """Move the run to the folder that the script names, unless the command line has named one."""
@@ -144,9 +144,7 @@ class ProtectedProcess:
         try:
             from relight.runtime.wiring import Training
 
-            self.training = Training(
-                self.config, self.events, self.reporter, self._memory, self._writer, self._stop_now
-            )
+            self.training = Training(self.config, self.events, self.reporter, self.memory, self._writer, self._stop_now)
             if self._stack_server:
                 self._stack_server.follow(self.training.loop)
             self._writer.start_watchdog()
@@ -168,9 +166,12 @@ def _watch_forks() -> None:
 
 def _context_of(config: RunConfig, events: EventWriter) -> RunContext:
     if config.replay_of:
-        return RunContext(can_replay=False, skip_command=None)
-    skip_command = 'relight.protect(on_bad_batch="skip")'
-    if config.shared_memory:  # Only a supervisor gives that.
-        skip_command = config.program.command_with("--on-bad-batch", "skip")
+        return RunContext(can_replay=False, policy_command=None)
+
+    def policy_command(policy: str) -> str:
+        if config.shared_memory:  # Only a supervisor gives that.
+            return config.program.command_with("--on-bad-batch", policy)
+        return f'relight.protect(on_bad_batch="{policy}")'
+
     # A replay is one process, and runs a script.
-    return RunContext(can_replay=config.program.cwd is not None and not events.rank_info, skip_command=skip_command)
+    return RunContext(can_replay=config.program.cwd is not None and not events.rank_info, policy_command=policy_command)

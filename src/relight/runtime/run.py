@@ -1,6 +1,7 @@
 """`relight.Run`: training that resumes, bit for bit."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import signal
@@ -15,17 +16,19 @@ from relight.microbatch.backward import MicroBatcher
 from relight.microbatch.passes import Weight
 from relight.microbatch.report import SplitReport
 from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION
-from relight.record.events.reader import read_run_state
+from relight.record.events.reader import read_run_state, run_state_if_readable
 from relight.record.policy import Policy
 from relight.runtime.bootstrap import protect_this_process
 from relight.runtime.resume import mention_unfinished
 from relight.state import module_flags
+from relight.state.changes import overridden, program_changes, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.data_position.loader_cursor import LoaderCursor
 from relight.state.data_position.position import DataPosition
 from relight.state.distributed.ddp_buckets import DdpBucketOrder
+from relight.state.inventory import State
 from relight.state.provider import DeclaredState
-from relight.state.serialize.objects import NamedObject, check_stateful, describe
+from relight.state.serialize.objects import NamedObject, check_stateful, describe, type_of
 from relight.state.serialize.rng import is_generator
 from relight.torch_utils import distributed
 from relight.util.console import say
@@ -53,7 +56,7 @@ class Run:
     ) -> None:
         check_stateful(objects, "relight.Run")
         self._objects = {name: obj for name, obj in objects.items() if not isinstance(obj, DataLoader)}
-        self._state = DeclaredState(_named_for_files(self._objects), self._at_finish)
+        declared = _named_for_files(self._objects)
         self._process = process = protect_this_process(dir, on_bad_batch, for_run=True)
         if process.training is None:
             raise RuntimeError("relight.Run needs Linux and torch 2.9 or newer")
@@ -66,6 +69,8 @@ class Run:
                 "this process was started alone and has since joined other ranks, which would each resume by "
                 "themselves. Start them all with `relight run --nproc N` or torchrun."
             )
+        self._state = DeclaredState(declared, self._at_finish, self._loop, training.history)
+        self._settings = settings_of(self._objects)  # as the script has set them at the run's first start
         self._position = DataPosition(list(filter(is_generator, self._objects.values())))
         models = [obj for obj in self._objects.values() if isinstance(obj, nn.Module)]
         report = SplitReport(self._loop, self._events, training.builder, training.monitor, process.reporter)
@@ -76,7 +81,7 @@ class Run:
         self._dropped: set[int] = set()
         self._in_pass = self._second_pass_open = False
         self._said_inexact = False
-        left_out = [note for named in self._state.objects for note in describe(named)[2]]
+        left_out = [note for named in self._state.objects for note in _notes_on(named)]
         self._find_source()
         self._activate()
         self._events.resumable(training.gate.policy)
@@ -99,7 +104,8 @@ class Run:
         self._activate()
         position = self._position
         with position.section():
-            had_passes = False
+            had_passes, open_loops = False, self._state.open_loops
+            self._state.open_loops += 1
             for epoch in range(count + 1):  # The last stands for the position after the loop.
                 if not position.enter_epoch(epoch, is_end=epoch == count):
                     continue
@@ -111,15 +117,19 @@ class Run:
                 if epoch < count:
                     yield epoch
                     had_passes = position.has_passes
+            self._state.open_loops = open_loops
 
     def batches(self, loader: Iterable[Item]) -> "Iterable[Item]":
         """Return the loader's batches, without those trained on before a resume, and take snapshots between them."""
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise TypeError(f"run.batches needs a loader or another iterable, and got {type(loader).__name__}")
         return _Batches(self, loader)
 
     def _activate(self) -> None:
         """Take charge of the snapshots. Every loop does so again: between a notebook's cells they are automatic."""
         if self._process.training is not self._training:
             raise RuntimeError("this relight.Run has ended: a newer one has replaced it, or relight was unloaded.")
+        self._training.threads.claim(as_main=True)
         self._checkpointer.declare(self._state)
 
     def backward(
@@ -149,12 +159,16 @@ class Run:
         if not self._position.enter_pass(cursor, line):
             return
         self._in_pass = True
+        self._state.open_loops += 1
         try:
+            if size_change := self._position.size_change(cursor):
+                self._say_on_rank_0(f"since the checkpoint, something has changed: {size_change}.")
             if self._position.resuming:
                 self._finish_resume(cursor)
             else:
                 cursor.open()
             yield from self._batches_of(cursor, line)
+            self._state.open_loops -= 1
         finally:
             self._in_pass = False
             self._position.leave_pass(cursor, line)
@@ -201,10 +215,10 @@ class Run:
     def _at_finish(self) -> None:
         if self._position.resuming:
             say("relight: the script never reached the place that it was to resume from, so nothing more was trained.")
-        elif self._checkpointer.schedule.last_step != self.step:
+        elif self._checkpointer.schedule.last_step != self.step and not self._training.gate.weights.spoiled:
             # Without a position: the script has left its loops in the middle, perhaps in the middle of a step.
             with contextlib.suppress(RecordError):
-                self._checkpointer.write_live(self._state.objects)
+                self._checkpointer.write_live(self._state.everything())
 
     def _snapshot(self, cursor: LoaderCursor | None, *, hold: bool = False) -> None:
         why_inexact, gate = self._why_inexact(cursor), self._training.gate
@@ -212,11 +226,13 @@ class Run:
             self._said_inexact = True
             self._say_on_rank_0(f"a resume from here on will not be exact: {why_inexact}.")
 
-        def state() -> list[NamedObject]:
+        def state() -> State:
             record = self._position.record(cursor) | {"skipped": gate.skips.count, "inexact": why_inexact}
             record["extras"] = module_flags.record(self._objects, gate.gradients.waiting)
             record |= {"buckets": self._buckets.record()} if self._events.rank_info else {}
-            return [*self._state.objects, NamedObject(POSITION, record)]
+            record["settings"] = self._settings
+            everything = self._state.everything()
+            return dataclasses.replace(everything, objects=[*everything.objects, NamedObject(POSITION, record)])
 
         self._checkpointer.snapshot(state, exact=why_inexact is None, overlap=cursor is not None, hold=hold)
 
@@ -250,13 +266,16 @@ class Run:
             raise RecordError(
                 f"cannot resume {folder}: {problem}. Its checkpoints are untouched; name another folder to start anew."
             ) from None
+        changes = [] if self._process.config.restarted else program_changes(run_state_if_readable(self._events.folder))
         source.load(self._objects, self._names)
         self._source = source
-        self._position.set_resume_target(source.state(POSITION))
+        self._position.set_resume_target(target := source.state(POSITION))
+        asked, self._settings = self._settings, target.get("settings") or settings_of(self._objects)
+        changes += overridden(asked, self._settings)
         self._loop.set_step(source.step)
         self._checkpointer.note_resume(source.step)
         self._events.resumed(source.step)
-        self._say_on_rank_0(f"resuming from step {source.step} of {source.origin}.")
+        self._say_on_rank_0("\n  ".join([f"resuming from step {source.step} of {source.origin}.", *changes]))
 
     def _say_on_rank_0(self, message: str) -> None:
         if not self._events.rank:
@@ -273,15 +292,29 @@ class Run:
         if source.ranks != self._events.ranks:
             difference = f"it was saved by {counted(source.ranks, 'rank')}, and is resumed by {self._events.ranks}"
         source.load(self._objects, self._names)
+        difference = difference or self._load_companions(source)
         self._buckets.rebuild(target.get("buckets", []))
         self._training.gate.resume(target["skipped"], module_flags.restore(self._objects, target["extras"]))
         self._position.arrive()
         self._source = None
-        if why := difference or target["inexact"]:
+        if why := difference or target["inexact"] or (None if source.exact else "a part of the state was not saved"):
             self._said_inexact = True
             if source.ranks == self._events.ranks or not self._events.rank:
                 say(f"relight: this resume is not exact: {why}.")
         self._loop.resume(source.step)
+
+    def _load_companions(self, source: CheckpointReader) -> str | None:
+        """Load the schedulers and scalers that were saved though not passed. Return what had to be left behind."""
+        if not (left := source.left_behind(self._objects, self._names)):
+            return None
+        for named in self._state.companions():
+            same_type = [
+                name for name in left if name in source.entries and source.entries[name].type == type_of(named.obj)
+            ]
+            if saved := named.name if named.name in same_type else same_type[0] if len(same_type) == 1 else None:
+                source.load({saved: named.obj}, {saved: saved})
+                left.remove(saved)
+        return f"{listed(left)} could not be put back" if left else None
 
 
 class _Batches(Generic[Item]):
@@ -295,6 +328,13 @@ class _Batches(Generic[Item]):
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
+
+
+def _notes_on(named: NamedObject) -> list[str]:
+    """Return notes on the values that cannot be saved. An object that fails as a whole is named by the snapshot."""
+    with contextlib.suppress(Exception):
+        return describe(named).notes
+    return []
 
 
 def _named_for_files(objects: dict[str, Any]) -> list[NamedObject]:

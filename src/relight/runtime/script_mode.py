@@ -4,6 +4,7 @@ import ctypes
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,12 @@ from relight.record.events.writer import EventWriter
 from relight.runtime.mode import Mode
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.shutdown import ExitReason
+from relight.runtime.signals import log_signals
 from relight.runtime.tracebacks import hide_own_frames, uncaught_error
 from relight.util.console import say
+from relight.util.errors import chain_of
 from relight.util.patches import Function, Patch
+from relight.util.signals import ORDERS_TO_STOP, REQUESTS_TO_STOP
 
 if TYPE_CHECKING:
     from relight.runtime.wiring import Training
@@ -45,9 +49,12 @@ class ScriptMode(Mode):
             self.process.graceful_stop(signal.SIGTERM)
         elif leaving.code not in (0, None):
             self._fail(leaving)
+        else:
+            self._save_if_cut_short(leaving)
 
     def on_protected(self, training: "Training") -> None:
         Patch.THREAD_EXCEPTHOOK.install(self.process.hooks, self._around_thread_excepthook)
+        log_signals(self.process.memory.signal_log(), self.process.hooks)
 
     def on_run_made(self) -> None:
         if self._ask_for_standby:
@@ -59,8 +66,24 @@ class ScriptMode(Mode):
             self._fail(error, lambda: None)  # The script's own hook has printed it.
         if shutdown.outcome is None and self._exit_code not in (0, None):
             self._fail(SystemExit(self._exit_code))
+        self._save_if_cut_short(None)
         self._finish()
         shutdown.close(self.process.training)
+
+    def _save_if_cut_short(self, leaving: SystemExit | None) -> None:
+        """Save if the script ends with code 0 after it has caught Ctrl-C, a signal to stop, or the gate's error."""
+        process, training = self.process, self.process.training
+        if training is None or process.shutdown.outcome or process.config.replay_of:
+            return
+        declared = training.checkpointer.declared
+        meaningful = REQUESTS_TO_STOP if declared and declared.open_loops else ORDERS_TO_STOP
+        # One that relight's own handler has taken came too late to stop anything.
+        received = process.memory.signals() - {training.stop.request.number}
+        handled = [number for number in meaningful if number in received and signal.getsignal(number) != signal.SIG_IGN]
+        if (handled and training.loop.may_have_trained) or process.reporter.last_stop:
+            why = ExitReason(error=leaving, signal=next(iter(handled), None), was_caught=True)
+            if message := process.shut_down(why).message:
+                say(message)
 
     def _finish(self) -> None:
         training = self.process.training
@@ -91,8 +114,13 @@ class ScriptMode(Mode):
         training, error = self.process.training, failure.exc_value
         if error and training and threading.get_ident() == training.loop.thread and not isinstance(error, SystemExit):
             self._fail(error, lambda: original(failure))
-        else:
-            original(failure)
+            return
+        if error and training and training.threads.own() and not isinstance(error, SystemExit):
+            with suppress(Exception):  # Other threads train on, so the save waits for the script's end.
+                for incident in training.explain(list(chain_of(error))):
+                    self.process.reporter.report(incident)
+            hide_own_frames(error)
+        original(failure)
 
     def _around_exit(self, original: Function, code: object = None, /) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -32,6 +32,7 @@ class ExitReason:
     signal: int | None = None  # a request to stop
     aborted: bool = False  # by the watchdog: the script hangs, or another rank has failed
     gpu_waits: bool = False  # for other ranks, so that nothing can be read from it
+    was_caught: bool = False  # the script has dealt with the signal or with a stopped incident, and exits with code 0
 
     @property
     def interrupted(self) -> bool:
@@ -83,13 +84,13 @@ class Shutdown:
                     incidents = [self._reporter.report(incident) for incident in found]
                 saved = self._save(why, incidents, training) if training else SaveResult()
         except (Exception, KeyboardInterrupt) as own_error:
-            if why.causes and not self._reporter.has_stopped:  # The decision on a restart needs an incident.
+            if why.causes and not self._reporter.last_stop:  # The decision on a restart needs an incident.
                 self._reporter.report(incident_without_torch(why.causes[0]))
             problem = f"the rescue did not finish ({reason(own_error)})."
             if why.signal:  # The run would otherwise look like one that has stopped in good order.
                 self._events.not_saved(problem)
             return ExitReport(message=f"relight: {problem}")
-        if not why.interrupted and not all(incident.is_secondary for incident in incidents):
+        if not (why.interrupted or why.was_caught) and not all(incident.is_secondary for incident in incidents):
             abort(self._events)
         if training is None or why.aborted or not self._config.reports_itself:
             return ExitReport(incidents, saved)
@@ -118,7 +119,9 @@ class Shutdown:
         if training is None:
             return [incident_without_torch(error) for error in why.causes[:1]]
         # After an abort this is not the training thread, and the supervisor has the incident.
-        return [] if why.aborted else training.explain(why.causes)
+        found = [] if why.aborted else training.explain([] if why.was_caught else why.causes)
+        caught = self._reporter.last_stop if why.was_caught and not why.signal else None
+        return [caught] if caught and not found else found
 
     def _save(self, why: ExitReason, incidents: list[Incident], training: "Training") -> SaveResult:
         loop = training.loop
@@ -143,6 +146,10 @@ class Shutdown:
             what = f"stopped by {signal.Signals(why.signal).name}"
         elif incidents:
             is_anothers = self._events.rank_info and all(incident.is_secondary for incident in incidents)
+            if why.was_caught:
+                saved = (
+                    f"The script caught that error and exits with code 0, so the run counts as failed.\n{saved}".strip()
+                )
             return "" if is_anothers else ending_text(incidents, saved, self._events.ranks)
         elif saved:
             what = "interrupted" if why.interrupted else "the script exited with an error"

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
@@ -14,14 +14,14 @@ from relight.util.console import say
 from relight.util.signals import exit_by_signal
 
 Handler = Callable[[int, FrameType | None], Any]
-DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # These wait for a batch boundary.
+DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)  # They wait for a batch boundary.
 _GRACE_S = 5.0
 _GRACE_IN_STEPS = 3
 _POLL_S = 0.1
 
 
 class StopRequest:
-    """Takes SIGTERM, SIGUSR1 or SIGUSR2 as a request to save and stop, which waits for the next batch boundary."""
+    """Takes a signal such as SIGTERM as a request to save and stop, which waits for the next batch boundary."""
 
     def __init__(self, stop_now: Callable[[int], None]) -> None:
         # `stop_now` is called, wherever the script is, if the training has gone quiet and no boundary comes.
@@ -161,6 +161,19 @@ def workers_may_die() -> AbstractContextManager[None]:
             handler(number, frame)
 
     return _handled_by(signal.SIGCHLD, quietly)
+
+
+def log_signals(descriptor: int | None, undo: ExitStack) -> None:
+    """Have Python append each handled signal's number to a file, whichever handler the script sets for it."""
+    if descriptor is None or not _in_main_thread():
+        return
+
+    def swap(old: int, new: int) -> None:
+        if _in_main_thread() and (present := signal.set_wakeup_fd(new)) != old:  # An event loop has its own.
+            signal.set_wakeup_fd(present)
+
+    swap(-1, descriptor)
+    undo.callback(swap, descriptor, -1)
 
 
 def restore_sigterm(handler: Handler | int | None) -> None:

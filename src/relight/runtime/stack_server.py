@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from relight.record.heartbeat import Doing, StackSample
 from relight.runtime.tracebacks import OWN_FILES
 from relight.supervisor.watchdog.stack_client import DUMP_SIGNAL, GIVE_UP, THREAD_NAME
+from relight.util.descriptors import moved_up
 from relight.util.files import display_path
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class StackServer:
 
     def __init__(self, descriptor: int, abort: Callable[[bool], None]) -> None:
         self._loop: LoopTracker | None = None  # once the script has imported torch
+        descriptor = moved_up(descriptor)
         self._socket, self._abort = socket.socket(fileno=descriptor), abort
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)

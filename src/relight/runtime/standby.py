@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from relight.util.descriptors import moved_up
 from relight.util.import_hooks import SLOW_MODULES, when_imported
 from relight.util.signals import PASSED_ON
 
@@ -59,7 +60,7 @@ class StandbySocket:
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
+        self._socket = socket.socket(fileno=moved_up(descriptor))
         self._socket.set_inheritable(False)
         self._environments: dict[str, ImportEnv] = {}
 

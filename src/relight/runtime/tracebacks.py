@@ -11,13 +11,16 @@ from relight.incidents.incident import Incident
 from relight.util.entrypoints import PACKAGE
 from relight.util.errors import chain_of
 from relight.util.files import display_path
+from relight.util.own_faults import is_own_mistake
 
 OWN_FILES = f"{PACKAGE}{os.sep}"
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """Remove relight's frames from the tracebacks of an error and of its causes."""
+    """Remove relight's frames from the tracebacks of an error and of its causes, unless it is at fault."""
     for link in chain_of(error):
+        if is_own_mistake(link):
+            continue
         entries = []
         entry = link.__traceback__
         while entry is not None:

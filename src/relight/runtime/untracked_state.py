@@ -7,6 +7,7 @@ from relight.loop.listener import LoopListener
 from relight.runtime.checkpointer import Checkpointer
 from relight.state.serialize.objects import NamedObject, describe
 from relight.torch_utils.compat import storage_id, version
+from relight.torch_utils.modules import parameters_in
 from relight.torch_utils.variables import named_objects
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
@@ -50,14 +51,14 @@ class UntrackedStateWarning(LoopListener):
 
 def _tensors_of(obj: object) -> list[Tensor]:
     if isinstance(obj, nn.Module):
-        return list(obj.parameters())
+        return parameters_in(obj)
     states = obj.state.values() if isinstance(obj, Optimizer) else ()
     return [item for state in states if isinstance(state, dict) for item in state.values() if isinstance(item, Tensor)]
 
 
 def _held_by(declared: list[NamedObject], tensors: list[Tensor]) -> bool:
     """Return whether a declared object's state includes the tensors, as that of an EMA helper does."""
-    held = {storage_id(tensor) for named in declared for tensor in describe(named)[1].values()}
+    held = {storage_id(tensor) for named in declared for tensor in describe(named).tensors.values()}
     return any(storage_id(tensor) in held for tensor in tensors)
 
 

@@ -7,23 +7,25 @@ from contextlib import ExitStack
 
 from torch.optim import Optimizer
 
-from relight.attribution.incidents import IncidentBuilder
 from relight.guard.errors import take_incident
-from relight.guard.gate.gate import Gate
-from relight.guard.ops.kernels import OpGuard
+from relight.guard.ops.kernels import install_kernels
 from relight.incidents.exceptions import is_torchscript_error
 from relight.incidents.incident import Incident
+from relight.loop.history import TrainingHistory
+from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
 from relight.memory.monitor import MemoryMonitor
 from relight.memory.oom.oom_context import is_out_of_memory
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
+from relight.record.policy import Policy
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
 from relight.runtime.rank_sync import RankSync
 from relight.runtime.stop_points import StopPoints
+from relight.runtime.threads import ThreadTraining, TrainingThreads
 from relight.runtime.torch_hooks import TorchHooks
 from relight.runtime.untracked_state import UntrackedStateWarning
 from relight.runtime.workers import tie_worker_to_trainer
@@ -46,21 +48,22 @@ class Training:
         stop_now: Callable[[int], None],
     ) -> None:
         self._undo, self._main_thread = ExitStack(), threading.main_thread().ident
-        self.loop = loop = LoopTracker(events.stepped)
-        self.builder = IncidentBuilder(loop)
-        self.gate = gate = Gate(config.policy, loop, self.builder, reporter.report)
-        self._guard = OpGuard(loop, gate, self.builder)
+        self._reporter = reporter
+        main = ThreadTraining(LoopTracker(ModelRegistry(), events.stepped), config.policy, reporter.report)
+        self.threads = TrainingThreads(main, self._training_of_another_thread)
+        self.loop, self.builder, self.gate = loop, _, gate = main.loop, main.builder, main.gate
+        self.history = TrainingHistory(loop)
         self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
-        self.checkpointer = Checkpointer(loop, gate.weights, events, memory, writer, config)
+        self.checkpointer = Checkpointer(loop, self.history, gate.weights, events, memory, writer, config)
         self.batch_notes = BatchNotes(events, memory)
         self.stop = StopPoints(loop, self.checkpointer, stop_now)
-        hooks = TorchHooks(loop, gate, self._undo)
+        hooks = TorchHooks(self.threads, self.checkpointer, self._undo)
+        self.threads.is_pinned = lambda: self.checkpointer.declared
         gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
-        loop.set_gate(gate.check)
-        # The gate undoes a bad batch before anything is copied, a step is recorded before it may be the last, and a
-        # stop makes a snapshot needless.
-        loop.add_listeners(gate, gate.weights, gate.rollback, self._guard, self._guard.heuristic, hooks)
-        loop.add_listeners(self.monitor, self.stop, self.checkpointer, self.batch_notes)
+        gate.keep_good_state = self.checkpointer.keep_last_good
+        # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
+        # last, and a stop makes a snapshot needless.
+        loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)
         loop.add_listeners(UntrackedStateWarning(self.checkpointer, events.rank))
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -79,6 +82,10 @@ class Training:
         if is_worker:
             tie_worker_to_trainer(trainer_pid)
 
+    def set_policy(self, policy: Policy) -> None:
+        for training in self.threads.all:
+            training.gate.set_policy(policy)
+
     def finish(self) -> None:
         """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
         self.gate.final_check()
@@ -89,20 +96,28 @@ class Training:
     def explain(self, chain: list[BaseException]) -> list[Incident]:
         """Return the incidents behind an uncaught error and those that it was raised from, root cause first."""
         known = [incident for link in chain if (incident := take_incident(link))][:1]
-        on_cpu = self._guard.last_cpu_error
+        training = self.threads.current()
+        on_cpu = training.guard.last_cpu_error
         if on_cpu and not known and any(map(is_torchscript_error, chain)):
             known = [on_cpu.incident]
         if chain and not known and is_out_of_memory(chain[0]):
             known = [self.monitor.explain(chain[0])]
-        earlier = self.gate.recover(
+        earlier = training.gate.recover(
             step_is_bad=on_cpu is not None and on_cpu.in_training_step and known == [on_cpu.incident],
             check_weights=not any(incident.phase == "optimizer" for incident in known),
         )
-        return earlier + (known or [self.builder.of_exception(error) for error in chain[:1]])
+        return earlier + (known or [training.builder.of_exception(error) for error in chain[:1]])
+
+    def _training_of_another_thread(self) -> ThreadTraining:
+        training = ThreadTraining(
+            LoopTracker(self.loop.models, lambda _: None), self.gate.policy, self._reporter.report
+        )
+        training.loop.add_listeners(self.history)
+        return training
 
     def _install(self, hooks: TorchHooks, *, is_rank: bool) -> None:
         hooks.install()
-        self._guard.install(self._undo)
+        install_kernels(self._undo, lambda: self.threads.current().guard)
         self._undo.callback(self.monitor.close)
         self._undo.callback(self.stop.request.uninstall)
         if is_rank:

@@ -9,17 +9,26 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relight.record.checkpoint.manifest import POSITION, Checkpoint, ManifestEntry, overrides_file, shard_file
+from relight.record.checkpoint.manifest import (
+    LOOSE_TENSORS,
+    OWNERS,
+    POSITION,
+    Checkpoint,
+    ManifestEntry,
+    overrides_file,
+    shard_file,
+)
 from relight.record.shm import Slot
 from relight.state.serialize.encoding import decode, encode
 from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
 from relight.state.serialize.sharding import Templates, read_shards, spread_like, templates_of
+from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
 from relight.torch_utils.distributed import own_rank
+from relight.torch_utils.modules import parameters_of
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import age, listed
@@ -36,6 +45,7 @@ class CheckpointReader:
     tensors: Callable[[str], dict[str, Tensor]]  # by entry; cheap, since they map the file or the slot
     shards: Callable[[str, Templates], dict[str, Tensor]] = lambda *_: {}
     ranks: int = 1
+    exact: bool = True
 
     @property
     def origin(self) -> str:
@@ -60,7 +70,9 @@ class CheckpointReader:
                 return read_shards(own.parent, own, entries[name].sharded, templates) if entries[name].sharded else {}
 
         where = display_path(checkpoint.path)
-        return cls(where, checkpoint.step, checkpoint.created, entries, tensors, shards, checkpoint.ranks)
+        return cls(
+            where, checkpoint.step, checkpoint.created, entries, tensors, shards, checkpoint.ranks, checkpoint.exact
+        )
 
     @classmethod
     def of_slot(cls, slot: Slot) -> "CheckpointReader":
@@ -75,11 +87,13 @@ class CheckpointReader:
         def tensors(name: str) -> dict[str, Tensor]:
             return {key: view_of(memory, location) for key, location in locations[name].items()}
 
-        return cls("the snapshot in memory", manifest["step"], manifest["created"], entries, tensors)
+        return cls(
+            "the snapshot in memory", manifest["step"], manifest["created"], entries, tensors, exact=manifest["exact"]
+        )
 
-    def state(self, name: str, obj: Any = None) -> Any:
-        """Return the saved state of this name, with its tensors sharded as those of `obj` are."""
-        present = None if obj is None else state_of(obj)
+    def state(self, name: str, obj: Any = None, *, only: str | None = None) -> Any:
+        """Return the saved state of this name, or `only` one key's, with its tensors sharded as those of `obj` are."""
+        present = None if obj is None else state_of(obj, plain=self.entries[name].plain)
         templates = templates_of(obj, encode(present).distributed)
         tensors, shards = self.tensors(name), self.shards(name, templates)
 
@@ -91,12 +105,39 @@ class CheckpointReader:
             # A model copies what it loads, but an optimizer or a dict keeps the very tensors that it is given.
             return tensors[key] if isinstance(obj, nn.Module) else tensors[key].clone()
 
-        return decode(self.entries[name].state, tensor, present)
+        tree = self.entries[name].state
+        return decode(tree[only], tensor, present and present[only]) if only else decode(tree, tensor, present)
 
     def load(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> None:
-        """Load each object from the entry that `match` has named for it."""
+        """Load each object from the entry that `match` has named for it, and each optimizer's loose tensors."""
         for name, saved in names.items():
-            load_state(objects[name], self.state(saved, objects[name]))
+            load_state(objects[name], self.state(saved, objects[name]), plain=self.entries[saved].plain)
+        for entry, key, parameter in self._loose_tensors(objects, names):
+            with torch.no_grad():
+                parameter.copy_(self.state(entry, {key: parameter}, only=key))
+
+    def entries_to_read(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> set[str]:
+        return {*names.values(), *(entry for entry, _, _ in self._loose_tensors(objects, names))}
+
+    def left_behind(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> list[str]:
+        """Return what `load` leaves out of the schedulers, scalers, other objects and loose tensors."""
+        taken = {POSITION, *names.values()}
+        others = [name for name, entry in self.entries.items() if entry.kind == "object" and name not in taken]
+        loaded = {key for _, key, _ in self._loose_tensors(objects, names)}
+        return [*others, *(key for _, key, _ in self._owners() if key not in loaded)]
+
+    def _owners(self) -> Iterator[tuple[str, str, Any]]:
+        """Yield each loose tensor's entry, its key, and its optimizer's entry with its place there, if it had one."""
+        for name, entry in self.entries.items():
+            if entry.kind == LOOSE_TENSORS:
+                yield from ((name, key, owner) for key, owner in self.state(name, only=OWNERS).items())
+
+    def _loose_tensors(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[tuple[str, str, Tensor]]:
+        """Yield the entry and the key of each loose tensor that one of the optimizers has, with its parameter."""
+        by_entry = {saved: objects[name] for name, saved in names.items()}
+        for entry, key, owner in self._owners():
+            if owner and owner[0] in by_entry:
+                yield entry, key, parameters_of(by_entry[owner[0]])[owner[1]]
 
     def match(self, objects: Mapping[str, Any]) -> dict[str, str]:
         """Return, for each object, the name of its entry. Raises RecordError unless exactly one entry fits."""
@@ -105,7 +146,9 @@ class CheckpointReader:
             taken = (POSITION, *names.values())
             free = [saved for saved, entry in self.entries.items() if entry.kind == kind_of(obj) and saved not in taken]
             same_variable = [saved for saved in free if self.entries[saved].variable == name]
-            candidates = same_variable or ([name] if name in free else free)
+            candidates = same_variable or ([name] if name in free else list(free))
+            if candidates and isinstance(obj, nn.Module) and all(self._misfit(saved, obj) for saved in candidates):
+                candidates += [saved for saved in free if self._contains(saved, candidates[0])]  # a wrapper
             misfits = {saved: self._misfit(saved, obj) for saved in candidates}
             fitting = [saved for saved, misfit in misfits.items() if misfit is None]
             if len(fitting) > 1:
@@ -114,14 +157,25 @@ class CheckpointReader:
                 why = next(iter(misfits.values()), "nothing of its kind was saved")
                 raise RecordError(f"{name} does not fit: {why}")
             names[name] = fitting[0]
+        for entry, key, parameter in self._loose_tensors(objects, names):
+            if (saved_tensor := self.tensors(entry).get(key)) is not None and saved_tensor.shape != parameter.shape:
+                raise RecordError(
+                    f"{key} has shape {tuple(parameter.shape)}, and the saved one {tuple(saved_tensor.shape)}"
+                )
         return names
+
+    def _contains(self, outer: str, inner: str) -> bool:
+        """Return whether one saved model has all the keys of another under some prefix."""
+        keys, wanted = self.entries[outer].state, list(self.entries[inner].state)
+        prefixes = (key.removesuffix(wanted[0]) for key in keys if wanted and key.endswith(f".{wanted[0]}"))
+        return any(all(prefix + key in keys for key in wanted) for prefix in prefixes)
 
     def _misfit(self, saved: str, obj: Any) -> str | None:
         """Return why the entry cannot be loaded into `obj`, or None if it can."""
         entry = self.entries[saved]
         if isinstance(obj, nn.Module):
             return self._model_misfit(saved, obj)
-        if entry.type != type_of(obj):
+        if entry.type not in (type_of(obj), type_of(_without_accelerate(obj))):
             return f"it is of type {type_of(obj)}, and the saved one of type {entry.type}"
         if isinstance(obj, Optimizer):
             have = [len(group["params"]) for group in obj.param_groups]
@@ -130,7 +184,7 @@ class CheckpointReader:
         return None
 
     def _model_misfit(self, saved: str, model: nn.Module) -> str | None:
-        state, saved_keys = state_of(model), self.entries[saved].state
+        state, saved_keys = state_of(model, plain=self.entries[saved].plain), self.entries[saved].state
         if missing := [key for key in state if key not in saved_keys]:
             return f"the checkpoint lacks {listed(missing)}"
         if surplus := [key for key in saved_keys if key not in state]:
@@ -140,6 +194,10 @@ class CheckpointReader:
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
                 return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
         return None
+
+
+def _without_accelerate(obj: Any) -> Any:
+    return obj.scheduler if type(obj).__module__ == "accelerate.scheduler" else obj
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint
 from relight.record.folder import RunFolder
 from relight.state.discovery import file_name_for
+from relight.state.inventory import State
 from relight.state.rescue import rescue
 from relight.state.serialize.objects import NamedObject
-from relight.torch_utils.modules import has_parameters, outermost, parameters_of
+from relight.torch_utils.modules import buffers_in, has_parameters, outermost, parameters_in, parameters_of
 from relight.torch_utils.variables import is_history
 
 _MAX_DEPTH = 2
@@ -42,7 +43,7 @@ def save_what_is_on_host(folder: RunFolder, variables: Mapping[str, Any]) -> Che
     state.sort(key=lambda named: not isinstance(named.obj, nn.Module))
     if sum(isinstance(named.obj, nn.Module) for named in state) == 1:
         state[0] = NamedObject(MAIN_MODEL, state[0].obj, state[0].variable)
-    return rescue(folder, state, 0) if state else None
+    return rescue(folder, State(state), 0) if state else None
 
 
 def _objects_on_host(members: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -62,7 +63,7 @@ def _tensors(obj: Any) -> list[Tensor]:
     # isinstance would run the code of any proxy that a variable holds.
     cls = type(obj)
     if issubclass(cls, nn.Module):
-        return [*obj.parameters(), *obj.buffers()] if has_parameters(obj) else []
+        return [*parameters_in(obj), *buffers_in(obj)] if has_parameters(obj) else []
     if issubclass(cls, Optimizer):
         return parameters_of(obj) if obj.state else []
     if issubclass(cls, dict) and all(type(key) is str and isinstance(value, Tensor) for key, value in obj.items()):

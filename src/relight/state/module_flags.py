@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from relight.torch_utils.modules import parameters_of, unwrap
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of, unwrap
 
 
 def record(objects: Mapping[str, Any], holding_gradients: Container[Optimizer]) -> dict[str, Any]:
@@ -15,8 +15,8 @@ def record(objects: Mapping[str, Any], holding_gradients: Container[Optimizer]) 
     for name, obj in objects.items():
         if isinstance(obj, nn.Module):
             found[name] = {
-                "training": [module.training for module in unwrap(obj).modules()],
-                "requires_grad": [parameter.requires_grad for parameter in obj.parameters()],
+                "training": [module.training for module in modules_in(unwrap(obj))],
+                "requires_grad": [parameter.requires_grad for parameter in parameters_in(obj)],
             }
         elif isinstance(obj, Optimizer) and obj in holding_gradients:
             found[name] = {"gradients": [parameter.grad for parameter in parameters_of(obj)]}
@@ -29,11 +29,11 @@ def restore(objects: Mapping[str, Any], found: Mapping[str, Any]) -> list[Optimi
     for name, fields in found.items():
         obj = objects.get(name)
         if isinstance(obj, nn.Module):
-            modules = list(unwrap(obj).modules())
+            modules = modules_in(unwrap(obj))
             if len(modules) == len(fields["training"]):  # They differ if a part has been compiled since.
                 for module, training in zip(modules, fields["training"], strict=True):
                     module.training = training
-            for parameter, wanted in zip(obj.parameters(), fields["requires_grad"], strict=False):
+            for parameter, wanted in zip(parameters_in(obj), fields["requires_grad"], strict=False):
                 parameter.requires_grad = wanted
         elif isinstance(obj, Optimizer):
             for tensor, gradient in zip(parameters_of(obj), fields["gradients"], strict=True):

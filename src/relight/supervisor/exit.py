@@ -9,8 +9,10 @@ from typing import Any
 
 from relight.incidents.causes.catalogue import CAUSES
 from relight.incidents.incident import Incident, Outcome
+from relight.record.events.reader import RunState
+from relight.record.shm import SharedMemory
 from relight.supervisor.spawn import ExitStatus
-from relight.util.signals import REQUESTS_TO_STOP
+from relight.util.signals import ORDERS_TO_STOP, REQUESTS_TO_STOP
 
 CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
@@ -23,6 +25,11 @@ def classify_exit(exit_code: int, recorded: Outcome | None) -> Outcome:
     if -exit_code in REQUESTS_TO_STOP:
         return "interrupted"
     return "finished" if exit_code == 0 else "failed"
+
+
+def outcome_of_silent_exit(run_state: RunState, memory: SharedMemory) -> Outcome:
+    """Return the outcome of a trainer that has exited with code 0 and recorded no end, as through `os._exit`."""
+    return "interrupted" if memory.signals() & set(ORDERS_TO_STOP) else "failed" if run_state.stops else "finished"
 
 
 def explain_death(status: ExitStatus, steps: int | None, batch: dict[str, Any]) -> Incident:

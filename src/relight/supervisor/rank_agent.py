@@ -18,7 +18,7 @@ from relight.record.folder import RunFolder
 from relight.record.heartbeat import read_heartbeat
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text
-from relight.supervisor.exit import classify_exit, explain_dead_worker, explain_death
+from relight.supervisor.exit import classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
 from relight.supervisor.spawn import ExitStatus, Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG, abort, is_aborted
 from relight.util.console import say
@@ -48,7 +48,7 @@ class RankAgent:
             # With an outcome of its own it had failed by itself, and was stuck on its way out.
             exit_code = 1 if self._group().ranks[rank].outcome else EXIT_CODE_OF_A_HANG
         outcome = self._record_end(status, exit_code)
-        if outcome == "failed" and not self._group().failed_secondarily(rank):
+        if outcome == "failed" and exit_code and not self._group().failed_secondarily(rank):
             abort(self._events)
         if writer := self._group().ranks[rank].writer:
             writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
@@ -66,6 +66,8 @@ class RankAgent:
         events, rank, group, batch = self._events, self._events.rank, self._group(), self._memory.current_batch()
         recorded, aborted = group.ranks[rank].outcome, status.ended_by_watchdog or is_aborted(events)
         outcome = classify_exit(exit_code, recorded)
+        if exit_code == 0 and recorded is None:
+            outcome = outcome_of_silent_exit(run_state_if_readable(events.folder), self._memory)
         is_explained = recorded == "failed" or aborted or group.failed_secondarily(rank)
         if exit_code < 0 and outcome == "failed" and not is_explained:
             self._report(replace(explain_death(status, read_steps_passed(events.folder, rank), batch), rank=rank))

@@ -19,7 +19,7 @@ from relight.util import cgroup
 from relight.util.console import say
 from relight.util.process import die_with_parent
 from relight.util.secrets import known_secrets
-from relight.util.signals import PASSED_ON
+from relight.util.signals import ORDERS_TO_STOP, PASSED_ON
 
 SignalMask = set[int | signal.Signals]
 
@@ -69,7 +69,7 @@ class Spawner:
 
         beside = self._standby.beside(trainer, start_standby) if self._standby else contextlib.nullcontext()
         with trainer.standby_socket, watchdog.running(), beside:
-            status = self._wait(trainer.process, trainer.outputs, mask, kills_before)
+            status = self._wait(trainer.process, trainer.outputs, mask, kills_before, memory)
         watchdog.note_end("dead" if status.exit_code else "finished")
         events.move_to(events.folder.followed())
         return replace(status, ended_by_watchdog=watchdog.ended_trainer)
@@ -127,12 +127,19 @@ class Spawner:
         return process, outputs
 
     def _wait(
-        self, child: "subprocess.Popen[bytes]", outputs: list[Output], mask: SignalMask, kills_before: int | None
+        self,
+        child: "subprocess.Popen[bytes]",
+        outputs: list[Output],
+        mask: SignalMask,
+        kills_before: int | None,
+        memory: SharedMemory | None = None,
     ) -> ExitStatus:
         """Unblock the signals, and pass them on to the child until it has ended."""
 
         def pass_on(number: int, _frame: object) -> None:
-            self.told_to_stop |= number not in (signal.SIGUSR1, signal.SIGUSR2)  # A script may use those for itself.
+            self.told_to_stop |= number in (*ORDERS_TO_STOP, signal.SIGQUIT)
+            if memory:  # The trainer's own log misses a signal that an event loop takes.
+                memory.note_signal(number)
             if self._standby:
                 self._standby.note_signal()
             if child.returncode is None and not outputs[0].group_received(number):

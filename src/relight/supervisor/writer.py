@@ -11,12 +11,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import asdict, dataclass
 
 import psutil
 
 from relight.incidents.incident import Incident
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, persist_wanted, save_every_s
+from relight.record.checkpoint.pressure import give_way
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter, read_steps_passed
 from relight.record.folder import RunFolder
@@ -110,14 +112,22 @@ def main() -> None:
 
 def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWriter) -> None:
     """Write the newest snapshot on a timer. A rank writes those that the ranks have agreed on instead."""
-    complained, write = False, persist_wanted if events.rank_info else persist
-    while not trainer.wait(_RANK_POLL_S if events.rank_info else save_every_s()):
+    complained, next_look, next_write = False, 0.0, time.monotonic() + (0 if events.rank_info else save_every_s())
+    while not trainer.wait(max(0, min(next_look, next_write) - time.monotonic())):
+        if time.monotonic() >= next_look:
+            next_look = give_way(memory, events) + time.monotonic()
+        if time.monotonic() < next_write:
+            continue
         try:
-            write(memory, events.folder)
+            if events.rank_info:
+                persist_wanted(memory, events.folder)
+            else:
+                persist(memory, events.folder, periodic=True)
         except RecordError as problem:
             if not complained:
                 say(f"relight: {problem} Training goes on, and the snapshots stay in memory.")
             complained = True
+        next_write = time.monotonic() + (_RANK_POLL_S if events.rank_info else save_every_s())
 
 
 def _record_end_of_rank(events: EventWriter, watchdog: Watchdog | None) -> None:

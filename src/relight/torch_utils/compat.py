@@ -13,21 +13,27 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.jit import _builtins as script_builtins
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import _utils as loader_utils
 from torch.utils.data import dataloader
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 Op = OpOverload
 Keys = DispatchKeySet
 LoaderIterator = dataloader._BaseDataLoaderIter
 PARSE_TO = "_parse_to"
 MODULE_CALL = "_call_impl"
+ADD_OWN_STATE = "_save_to_state_dict"
 COMPILED_MODULE = "_orig_mod"
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 DispatchMode = TorchDispatchMode
+leaves_in = tree_leaves
 no_torch_function = torch._C.DisableTorchFunction
 
 # The dispatcher
@@ -93,6 +99,15 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def unobserved(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Call a function of relight's, hidden from the script's tensor subclasses and modes, which may log or trace."""
+    with no_torch_function():
+        if not in_dispatch_mode():
+            return function(*args, **kwargs)
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
 
@@ -106,6 +121,17 @@ def dynamo_skip(function: Function) -> Function:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+# TorchScript
+
+
+def script_like(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[[], object]:
+    """Make TorchScript take the wrapper for the same builtin as the original, and return what undoes that."""
+    builtins = script_builtins._get_builtin_table()
+    if id(original) in builtins:
+        builtins[id(wrapper)] = builtins[id(original)]
+    return lambda: builtins.pop(id(wrapper), None)
 
 
 # Autograd
@@ -226,6 +252,31 @@ def storage_key(storage: torch.UntypedStorage) -> int:
     return cast(int, storage._cdata)
 
 
+def weak_tensor(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """Return a weak reference to a dense tensor's values. One to the tensor itself would make `swap_tensors` fail."""
+    reference, dtype = StorageWeakRef(tensor.untyped_storage()), tensor.dtype
+    view = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def dereference() -> Tensor | None:
+        storage: Any = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+        is_whole = storage is not None and storage.nbytes() > 0  # FSDP frees a storage and keeps it.
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view) if is_whole else None
+
+    return dereference
+
+
+def address_of(tensor: Tensor) -> tuple[int, int]:
+    """Return where a tensor's values lie and how many there are. `detach` changes neither."""
+    if type(tensor) is not Tensor:
+        tensor = plain_values(tensor)
+    if tensor.layout is torch.sparse_coo or tensor.is_sparse_csr:
+        tensor = sparse_values(tensor.detach())
+    is_plain = type(tensor) in (Tensor, nn.Parameter) or not (
+        nn.parameter.is_lazy(tensor) or is_wrapper_subclass(tensor)
+    )
+    return (tensor.data_ptr(), tensor.numel()) if is_plain and storage_id(tensor) else (id(tensor), -1)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
@@ -240,24 +291,88 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
 
 
+def is_fake(tensor: Tensor) -> bool:
+    fake_tensor = sys.modules.get("torch._subclasses.fake_tensor")
+    return type(tensor) is getattr(fake_tensor, "FakeTensor", None)
+
+
+def plain_values(tensor: Tensor) -> Tensor:
+    """Return a DTensor's shard, or the one tensor in which a wrapper subclass keeps its values. Else the tensor."""
+    while type(tensor) is not Tensor and type(tensor := local_part(tensor)) is not Tensor:
+        if type(tensor) is nn.Parameter or nn.parameter.is_lazy(tensor) or not is_wrapper_subclass(tensor):
+            break
+        members = [getattr(tensor, name, None) for name in (*vars(tensor), *getattr(tensor, "__slots__", ()))]
+        inner = [member for member in members if isinstance(member, Tensor)]
+        if [(member.shape, member.dtype) for member in inner] != [(tensor.shape, tensor.dtype)]:
+            break
+        tensor = inner[0]
+    return tensor
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's `__dict__`. A traced module keeps its contents in a second module."""
+    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return vars(names["_actual_script_module"]) if "_actual_script_module" in names else names
+
+
+def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return _registered(module, "_modules")
+
+
+def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return _registered(module, "_parameters")
+
+
+def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return _registered(module, "_buffers")
+
+
+def _registered(module: nn.Module, registry: str) -> list[tuple[str, Any]]:
+    members = attributes_of(module).get(registry, {})  # A half-built module has none.
+    return [(name, member) for name, member in list(members.items()) if member is not None]
+
+
 def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Tensor | None], str, bool]]:
     """Return the dict and key of each of the module's own buffers, which may be replaced, and whether it is saved."""
-    buffers = module._buffers
-    return [(buffers, name, name not in module._non_persistent_buffers_set) for name in buffers.keys()]  # noqa: SIM118
+    names = attributes_of(module)
+    buffers, unsaved = names.get("_buffers", {}), names.get("_non_persistent_buffers_set", ())
+    return [(buffers, name, name not in unsaved) for name in buffers.keys()]  # noqa: SIM118 (TorchScript's has no iter)
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
-    return module._modules[name] if name in module._modules else None  # noqa: SIM401 (TorchScript's has no get)
+    children = attributes_of(module).get("_modules", {})
+    return children[name] if name in children else None  # noqa: SIM401 (TorchScript's has no get)
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
-    return [hook for hooks in kinds for hook in hooks.values()]
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+    return [hook for kind in kinds for _, hook in _registered(module, kind)]
+
+
+def state_dict_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Return the hooks that run before and after the module adds itself to a state dict."""
+    kinds = ("_state_dict_pre_hooks", "_state_dict_hooks")
+    before, after = ([hook for _, hook in _registered(module, kind)] for kind in kinds)
+    return before, after
 
 
 def is_built(module: nn.Module) -> bool:
     """Return whether `Module.__init__` has run."""
-    return "_modules" in vars(module)
+    return "_modules" in attributes_of(module)
+
+
+# Optimizers
+
+
+def inner_schedulers(scheduler: object) -> list[object]:
+    """Return the parts of a `SequentialLR` or a `ChainedScheduler`, whose states it includes."""
+    return list(vars(scheduler).get("_schedulers", ()))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether hooks besides relight's one global hook run before the optimizer's step."""
+    everywhere = sys.modules[Optimizer.__module__]._global_optimizer_pre_hooks
+    return len(everywhere) > 1 or bool(vars(optimizer).get("_optimizer_step_pre_hooks"))
 
 
 # Memory
@@ -345,4 +460,4 @@ def fetcher_of(iterator: LoaderIterator) -> Any:
 
 def is_compiled(module: nn.Module) -> bool:
     """Return whether this is the wrapper that `torch.compile` makes, without importing the compiler."""
-    return isinstance(module, getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ()))
+    return issubclass(type(module), getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ()))

@@ -9,6 +9,7 @@ from torch import nn
 
 from relight.torch_utils import dist_compat
 
+FSDP1 = "it is sharded by FullyShardedDataParallel, and only fully_shard (FSDP2) can be saved"
 _EXCHANGE_WAIT = timedelta(hours=1)
 
 

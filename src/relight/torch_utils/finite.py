@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from relight.torch_utils import compat
+from relight.torch_utils.modules import has_values
+
+_USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def totals(tensors: Iterable[Tensor]) -> list[Tensor | float]:
@@ -14,7 +17,7 @@ def totals(tensors: Iterable[Tensor]) -> list[Tensor | float]:
     on_cpu = 0.0
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.dtype.is_complex:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.dtype not in _USUAL_DTYPES:
             tensor = _plain(tensor)
         if tensor.is_cpu:  # There a sum is twice as fast as a norm; on a GPU the norms take a single launch.
             on_cpu += tensor.sum().item()
@@ -31,12 +34,21 @@ def finiteness(tensor: Tensor) -> Tensor:
     return _plain(tensor).isfinite().all()
 
 
+def has_nan(tensor: Tensor) -> Tensor:
+    """Return a scalar, left on the device, that is true if any element is NaN."""
+    return _plain(tensor).isnan().any()
+
+
 def _plain(tensor: Tensor) -> Tensor:
-    if type(tensor) is not Tensor:
-        tensor = compat.local_part(tensor)
-    if tensor.layout != torch.strided:
+    """Return the values as a dense tensor of a usual dtype, or none if there are none that could be NaN."""
+    tensor = compat.plain_values(tensor)
+    if not has_values(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return torch.empty(0, device="cpu")
+    if tensor.is_nested or tensor.layout != torch.strided:
         tensor = compat.sparse_values(tensor)
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.dtype in _USUAL_DTYPES else tensor.bfloat16()  # Few ops take float8.
 
 
 def read_scalars(scalars: Sequence[Tensor | float]) -> list[int | float]:

@@ -1,35 +1,97 @@
-"""Helpers for modules and optimizers: finding them on the heap, and seeing through their wrappers."""
+"""Helpers for modules and optimizers: finding them on the heap, reading them, and seeing through their wrappers.
+
+A module is read from its registries. Its own `parameters()` or `modules()` may be overridden, hidden by an attribute,
+or fail because it is unhashable.
+"""
 
 import gc
-from typing import TypeVar
+import sys
+from collections.abc import Iterator
+from itertools import chain, compress, starmap, tee
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relight.torch_utils import compat
+from relight.util.import_hooks import collector_paused
 
 Instance = TypeVar("Instance")
 
 
-def instances_of(base: type[Instance]) -> list[Instance]:
-    """Search the heap for instances of a class and of its subclasses."""
+def instances_of(*bases: type[Instance]) -> list[Instance]:
+    """Search the heap for instances of these classes and of their subclasses."""
     # By exact type: isinstance would read `__class__`, which runs code in lazy modules and proxies.
-    types, unseen = set(), [base]
+    types, unseen = set(), list(bases)
     while unseen:
-        types.add(kind := unseen.pop())
-        unseen += [subclass for subclass in type.__subclasses__(kind) if subclass not in types]
-    return [obj for obj in gc.get_objects() if type(obj) in types]
+        types.add(id(kind := unseen.pop()))
+        unseen += [subclass for subclass in type.__subclasses__(kind) if id(subclass) not in types]
+    # The list of all objects holds the tuples that other threads are still building, which then cannot grow. So it
+    # lives within one native call, and no collection may run Python code meanwhile.
+    with collector_paused():
+        return list(_with_type_in(types))
+
+
+def _with_type_in(types: set[int]) -> Iterator[Any]:
+    objects, same_objects = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return compress(objects, map(types.__contains__, map(id, map(type, same_objects))))
+
+
+def distinct(objects: list[Instance]) -> list[Instance]:
+    """Return each object once, by identity."""
+    return list({id(obj): obj for obj in objects}.values())
 
 
 def outermost(modules: list[nn.Module]) -> list[nn.Module]:
     """Return the modules that are not a child of any other in the list."""
     built = [module for module in modules if compat.is_built(module)]
-    children = {id(child) for module in built for child in module.children()}
+    children = {id(child) for module in built for _, child in compat.own_children(module)}
     return [module for module in built if id(module) not in children]
 
 
+def named_modules_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield what `named_modules` does, in the same order."""
+    seen, waiting = set(), [("", model)]
+    while waiting:
+        path, module = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            waiting += [(joined(path, name), child) for name, child in reversed(compat.own_children(module))]
+
+
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    return [module for _, module in named_modules_in(model)]
+
+
+def named_parameters_in(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield what `named_parameters` does, in the same order."""
+    seen = set()
+    for path, module in named_modules_in(model):
+        for name, parameter in compat.own_parameters(module):
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield joined(path, name), parameter
+
+
+def parameters_in(model: nn.Module) -> list[Tensor]:
+    return [parameter for _, parameter in named_parameters_in(model)]
+
+
+def buffers_in(model: nn.Module) -> list[Tensor]:
+    return distinct([buffer for module in modules_in(model) for _, buffer in compat.own_buffers(module)])
+
+
 def has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    return next(named_parameters_in(module), None) is not None
+
+
+def in_training_mode(module: nn.Module) -> bool:
+    return bool(compat.attributes_of(unwrap(module)).get("training", True))
+
+
+def joined(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -37,15 +99,16 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
-    """Return the attribute under which DDP or `torch.compile` holds the model, or None if this is no wrapper."""
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+    """Return the attribute under which DDP, DeepSpeed or `torch.compile` holds the model, or None for no wrapper."""
+    engine: Any = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+    if issubclass(type(module), (nn.DataParallel, nn.parallel.DistributedDataParallel, engine)):
         return "module"
     return compat.COMPILED_MODULE if compat.is_compiled(module) else None
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while attribute := wrapped_attribute(module):
-        module = getattr(module, attribute)
+    while (attribute := wrapped_attribute(module)) and (inner := compat.child(module, attribute)) is not None:
+        module = inner
     return module
 
 
@@ -68,4 +131,9 @@ def unwrapped_path(model: nn.Module, path: str) -> str:
 
 
 def has_values(parameter: Tensor) -> bool:
-    return not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
+    return not (nn.parameter.is_lazy(parameter) or parameter.is_meta or compat.is_fake(parameter))
+
+
+def is_trainable(parameter: Tensor) -> bool:
+    """Return whether an optimizer's step may change the parameter. A frozen one may be of any dtype or class."""
+    return has_values(parameter) and (parameter.requires_grad or parameter.grad is not None)

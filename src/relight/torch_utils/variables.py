@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from relight.record.checkpoint.manifest import MAIN_MODEL
@@ -18,6 +19,7 @@ from relight.torch_utils.compat import is_built
 from relight.torch_utils.modules import unwrap, unwrap_optimizer
 from relight.util.errors import chain_of
 
+Variables = dict[int, tuple[str, Any]]  # the script's variable and its value, by the value's id
 _MAX_DEPTH = 2
 _MAX_MEMBERS = 200
 _MEANINGLESS = ("self", "cls", "module", "args", "kwargs")
@@ -50,27 +52,37 @@ def members_of(obj: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(obj) if type(obj) in (list, tuple) else list(dict.items(namespace_of(obj)))
 
 
-def named_objects(error: BaseException | None = None) -> dict[int, tuple[str, nn.Module | Optimizer]]:
-    """Return the script's models and optimizers with their names, by id.
+def named_objects(error: BaseException | None = None) -> Variables:
+    """Return the script's models, optimizers, schedulers, scalers and tensors with their names, by id.
 
     The search starts from its globals, its running frames and the frames that `error` has left.
     """
     unwound = [frame for link in chain_of(error) for frame, _ in traceback.walk_tb(link.__traceback__)] if error else []
     level = [item for frame in (*running_frames(), *filter(is_users, unwound)) for item in variables_of(frame)]
-    level += list(vars(sys.modules["__main__"]).items())
-    named: dict[int, tuple[str, nn.Module | Optimizer]] = {}
+    level += list(namespace_of(sys.modules.get("__main__")).items())
+    level = [(name, value) for name, value in level if type(name) is str]
+    named: Variables = {}
     for _ in range(_MAX_DEPTH + 1):
         holders = {}
         for name, value in (item for item in level if not is_history(item[0])):
             # By type, not isinstance: that would run the code of any proxy that the script holds.
-            if issubclass(type(value), Optimizer) or _is_model(value):
-                value = unwrap(value) if isinstance(value, nn.Module) else unwrap_optimizer(value)
+            if issubclass(type(value), (Optimizer, Tensor, GradScaler)) or _is_model(value) or is_scheduler(value):
+                value = unwrap(value) if _is_model(value) else unwrap_optimizer(value)
                 if name not in _MEANINGLESS and (id(value) not in named or name == MAIN_MODEL):
                     named[id(value)] = name, value
             elif not name.startswith("__"):
                 holders[id(value)] = name, value
         level = [member for name, value in holders.values() for member in _named_members(name, value)]
     return named
+
+
+def is_scheduler(obj: object) -> bool:
+    """Return whether the object has a state dict and an optimizer, but no model. timm's derive from no torch class."""
+    members, cls = namespace_of(obj), type(obj)
+    if not issubclass(type(members.get("optimizer")), Optimizer) or issubclass(cls, (Optimizer, nn.Module)):
+        return False
+    has_state = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+    return has_state and not any(map(_is_model, list(members.values())))
 
 
 def expression_for(model: nn.Module, variables: Mapping[str, Any]) -> str | None:

@@ -2,13 +2,16 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 Execute = Callable[[ModuleType], None]
 
 SLOW_MODULES = ("torch", "torch._dynamo")  # Making an optimizer imports the second, which takes as long as the first.
+_executed: set[str] = set()  # Their code has run, though importlib may not have finished with them yet.
 
 
 def when_imported(name: str, callback: Execute, *, before: bool = False) -> Callable[[], None]:
@@ -18,20 +21,44 @@ def when_imported(name: str, callback: Execute, *, before: bool = False) -> Call
     """
 
     def execute_and_call(execute: Execute, module: ModuleType) -> None:
-        for work in (call, execute) if before else (execute, call):
-            work(module)
+        if before:
+            call(module)
+        execute(module)
+        _executed.add(name)
+        call(module)
 
     def call(module: ModuleType) -> None:
         if watcher in sys.meta_path:
             watcher.leave()
             callback(module)
 
-    watcher = _Watcher(name, execute_and_call)
-    if name in sys.modules:
-        callback(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, watcher)
+    watcher, module = _Watcher(name, execute_and_call), sys.modules.get(name)
+    if module is not None and (before or not _is_being_imported(module)):
+        callback(module)
+        return watcher.leave
+    sys.meta_path.insert(0, watcher)
+    if module is not None:
+        _at_end_of_import(module, call)
     return watcher.leave
+
+
+def _is_being_imported(module: ModuleType) -> bool:
+    """Return whether the module's code is still running, as that of `safetensors.torch` is while it imports torch."""
+    spec = getattr(module, "__spec__", None)
+    return getattr(spec, "_initializing", False) and spec.name not in _executed  # type: ignore[union-attr]
+
+
+def _at_end_of_import(module: ModuleType, call: Execute) -> None:
+    """Call back when importlib clears the flag on the module's spec. It is too late to step in front of its loader."""
+    spec: Any = module.__spec__
+
+    class WatchedSpec(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and sys.modules.get(spec.name) is module:
+                call(module)
+
+    spec.__class__ = WatchedSpec
 
 
 def import_without_gc(name: str) -> None:
@@ -42,16 +69,23 @@ def import_without_gc(name: str) -> None:
 
     def execute_without_collecting(execute: Execute, module: ModuleType) -> None:
         watcher.leave()
-        if was_enabled := gc.isenabled():
+        if gc.isenabled():
             gc.collect()  # Under python the import frees a model that the script has dropped.
-        gc.disable()
-        try:
+        with collector_paused():
             execute(module)
-        finally:
-            if was_enabled:
-                gc.enable()
 
     sys.meta_path.insert(0, watcher := _Watcher(name, execute_without_collecting))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Watcher:

@@ -2,14 +2,16 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from relight.util.console import say_once
 from relight.util.import_hooks import when_imported
 
 Function = Callable[..., Any]
+Prepare = Callable[[Function, Function], object]
 _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 
@@ -61,47 +63,49 @@ class Patch(enum.Enum):
     def __init__(self, targets: str, feature: str | None) -> None:
         self.targets, self.feature = targets.split(), feature
 
-    def install(
-        self, undo: ExitStack, around: Function, decorate: Callable[[Function], Function] | None = None
-    ) -> None:
+    def install(self, undo: ExitStack, around: Function, prepare: Prepare | None = None) -> None:
         """Send each call of a target to `around(original, *args, **kwargs)`, until `undo` is closed.
 
-        A target whose module has not been imported is wrapped once it is. Raises AttributeError if a required one is
-        missing.
+        A target whose module has not been imported is wrapped once it is. `prepare` is given each wrapper and its
+        original. Raises AttributeError if a required target is missing.
         """
+        wrappers: dict[Function, Function] = {}  # One for all names of a function, or pickle would refuse it.
+
+        def wrap(target: str, owner: Any) -> None:
+            *path, name = target.partition(":")[2].split(".")
+            try:
+                owner = functools.reduce(getattr, path, owner)
+                original = getattr(owner, name)
+            except AttributeError:
+                if self.feature is None:
+                    raise
+                say_once(f"relight: {self.feature} is off: {target.replace(':', '.')} was not found. The run goes on.")
+                return
+            if original not in wrappers:
+                wrappers[original] = _wrapper(original, around, undo)
+                if prepare:
+                    prepare(wrappers[original], original)
+            setattr(owner, name, wrappers[original])
+            undo.callback(_put_back, owner, name, wrappers[original], original)
+
         for target in self.targets:
-            wrap = functools.partial(self._wrap, target, undo, around, decorate)
-            undo.callback(when_imported(target.partition(":")[0], wrap))
+            undo.callback(when_imported(target.partition(":")[0], functools.partial(wrap, target)))
 
-    def _wrap(
-        self,
-        target: str,
-        undo: ExitStack,
-        around: Function,
-        decorate: Callable[[Function], Function] | None,
-        owner: Any,
-    ) -> None:
-        *path, name = target.partition(":")[2].split(".")
-        try:
-            owner = functools.reduce(getattr, path, owner)
-            original = getattr(owner, name)
-        except AttributeError:
-            if self.feature is None:
-                raise
-            say_once(f"relight: {self.feature} is off: {target.replace(':', '.')} was not found. The run goes on.")
-            return
-        active = True
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+def _wrapper(original: Function, around: Function, undo: ExitStack) -> Function:
+    """Return a function that looks like `original`. Someone may keep it or wrap it, so after `undo` it does nothing."""
+    active = [True]
+    undo.callback(active.clear)
 
-        def unwrap() -> None:
-            # Someone may have kept the wrapper, or wrapped it in turn: then it stays, and does nothing.
-            nonlocal active
-            active = False
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-        setattr(owner, name, decorate(wrapper) if decorate else wrapper)
-        undo.callback(unwrap)
+    with suppress(ValueError):  # `getfullargspec` does not follow `__wrapped__`. Some builtins have no signature.
+        vars(wrapper)["__signature__"] = inspect.signature(original)
+    return wrapper
+
+
+def _put_back(owner: Any, name: str, wrapper: Function, original: Function) -> None:
+    if getattr(owner, name) is wrapper:
+        setattr(owner, name, original)

@@ -4,7 +4,8 @@ import ctypes
 import os
 import signal
 
-REQUESTS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+ORDERS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+REQUESTS_TO_STOP = (*ORDERS_TO_STOP, signal.SIGUSR1, signal.SIGUSR2)  # A script may use these two for itself.
 PASSED_ON = (*REQUESTS_TO_STOP, signal.SIGQUIT)
 
 

@@ -3,7 +3,8 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from html.parser import HTMLParser
 from typing import IO, Any
 
 from relight.diagnose.text import decode, is_binary
@@ -57,5 +58,32 @@ def _output_text(output: dict[str, Any]) -> str:
         traceback = "\n".join(output.get("traceback") or ())
         name, value = output.get("ename") or "Error", output.get("evalue") or ""
         return traceback if traceback and value in traceback else f"{traceback}\n{name}: {value}"
-    lines: Iterable[str] = output.get("text") or output.get("data", {}).get("text/plain") or ""
-    return "".join(lines)
+    data = output.get("data", {})
+    plain = "".join(output.get("text") or data.get("text/plain") or "")
+    # Beside HTML, the plain form may be a mere stand-in, such as "<IPython.core.display.HTML object>".
+    if "text/html" in data and re.fullmatch(r"\s*(<[^\n]*>)?\s*", plain):
+        return _html_text("".join(data["text/html"]))
+    return plain
+
+
+def _html_text(source: str) -> str:
+    parser = _TextOfHtml()
+    parser.feed(source)
+    parser.close()
+    return "".join(parser.pieces)
+
+
+class _TextOfHtml(HTMLParser):
+    """Collects the text that a browser would show, with a line for each block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        if tag in ("br", "p", "div", "pre", "tr", "li"):
+            self.pieces.append("\n")
+
+    def handle_data(self, data: str) -> None:
+        if not self.cdata_elem:  # a script or a style
+            self.pieces.append(data.replace("\xa0", " "))

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from relight.loop.models import ModelRegistry
 from relight.torch_utils import dist_compat
 from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.console import say
+from relight.util.own_faults import mark_for_script
+from relight.util.weak import WeakSet
 
 _ANNOUNCEMENT_WAIT_S = 5.0
 _POLL_S = 0.05
@@ -36,17 +38,17 @@ def groups_sharing(
     if synced is None:
         synced = (module for module in _all_modules(models) if isinstance(module, DistributedDataParallel))
     for parallel in synced:
-        if not updated.isdisjoint(map(id, parallel.parameters())):
+        if not updated.isdisjoint(map(id, parameters_in(parallel))):
             # Under Join, a rank that is out of data takes no more steps and would never answer.
             return [] if dist_compat.may_leave_early(parallel) else [parallel.process_group]
     for module in filter(is_fully_sharded, _all_modules(models)):
-        if not updated.isdisjoint(map(id, module.parameters())):
+        if not updated.isdisjoint(map(id, parameters_in(module))):
             return [cast(Any, module).process_group]
     return []
 
 
 def _all_modules(models: ModelRegistry) -> Iterable[nn.Module]:
-    return (module for root in models.roots for module in root.modules())
+    return (module for root in models.roots for module in modules_in(root))
 
 
 class SyncPayload:
@@ -76,8 +78,8 @@ class RankConsensus:
         self._world: weakref.ref[object] | None = None
         self._complete: dict[tuple[int, ...], bool] = {}
         # The DDP models whose forward pass has promised a reduction, in order: since this round began, and before.
-        self._synced: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-        self._synced_before = self._synced.copy()
+        self._synced: WeakSet[nn.Module] = WeakSet()
+        self._synced_before: WeakSet[nn.Module] = WeakSet()
 
     def carry(self, payload: SyncPayload) -> None:
         """Send the payload's numbers along with each all_reduce."""
@@ -85,12 +87,12 @@ class RankConsensus:
 
     def begin_round(self) -> None:
         if self._synced or self._synced_before:
-            self._synced_before, self._synced = self._synced, weakref.WeakKeyDictionary()
+            self._synced_before, self._synced = self._synced, WeakSet()
 
     def note_forward(self, parallel: DistributedDataParallel) -> None:
         """Note a forward pass under DDP. Only that shows that every rank will step: one alone may train `.module`."""
         if torch.is_grad_enabled() and parallel.require_backward_grad_sync:
-            self._synced[parallel] = None
+            self._synced.add(parallel)
 
     def announce(self) -> None:
         """Tell the others that this rank is protected. Called before backward, so they know it with its gradients."""
@@ -116,9 +118,13 @@ class RankConsensus:
         ranks, device = world_size(), _device_for(groups[0], parameters_of(optimizer)[0])
         numbers = [severity * ranks + ranks - 1 - own_rank(), severity * ranks + own_rank(), *self._payload.pack()]
         votes = torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
-        for group in groups:
-            dist.all_reduce(votes, dist.ReduceOp.MAX, group)
-        first, last, *highest = votes.tolist()
+        try:
+            for group in groups:
+                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+            first, last, *highest = votes.tolist()
+        except RuntimeError as error:  # The script's own next collective would fail too.
+            mark_for_script(error)
+            raise
         if math.prod(group.size() for group in groups) == ranks:
             self._payload.unpack(highest)
         return MaxSeverity(first // ranks, ranks - 1 - first % ranks, last % ranks)

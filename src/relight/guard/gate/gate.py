@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,10 +16,11 @@ from relight.attribution.violation import OpContext, Violation
 from relight.guard.bounds import Bound
 from relight.guard.errors import error_for
 from relight.guard.gate.consensus import MaxSeverity, RankConsensus
+from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.guard.gate.optimizers import SharedGradients
 from relight.guard.gate.rollback import Rollback
 from relight.guard.gate.skips import SkipBudget
-from relight.guard.gate.weight_check import WeightCheck
+from relight.guard.gate.weight_check import WeightCheck, any_nan
 from relight.guard.gate.window import AccumulationWindow, CheckResult
 from relight.incidents.advice import Advice, Need
 from relight.incidents.incident import Incident
@@ -27,11 +28,20 @@ from relight.loop.data.batches import CandidateBatches
 from relight.loop.listener import LoopListener, Update, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
+from relight.torch_utils import compat
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.distributed import own_rank, world_size
+from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.overrides import has_own_step
 from relight.torch_utils.warn_once import WarnOnce
 
-SKIP_ADVICE = Advice.when(Need.SKIP, "To drop such batches and go on: {skip_command}")
+SKIP_ADVICE = Advice.when(Need.POLICY, "To drop such batches and go on: {skip}")
+NO_SKIP_ADVICE = Advice.when(
+    Need.POLICY,
+    "The policy skip drops only a training step's update. This op ran outside a step, as in an evaluation, where "
+    "going on would give a wrong result: mend the value there too.",
+)
+_WARN_ADVICE = Advice.when(Need.POLICY, "If the script recovers by itself, or is a sweep, let it go on: {warn}")
 # What ranks tell each other. NaN gradients spread to every rank, so a cause that only its source can see ranks higher.
 _SEVERITIES = (
     None,
@@ -48,6 +58,16 @@ _MAX_PENDING_CHECKS = 4096
 _NOTHING_FOUND = CheckResult()
 
 
+class _Trial(NamedTuple):
+    """A step with non-finite gradients, which the script's own optimizer is given the chance to cope with."""
+
+    incident: Incident
+    update: Update
+    parameters: list[Tensor]
+    backup: OptimizerBackup
+    non_finite_before: int
+
+
 class Gate(LoopListener):
     """Decides in `check` whether an update reaches the weights, from what the guarded ops have given to `record`.
 
@@ -62,11 +82,20 @@ class Gate(LoopListener):
         self.rollback = Rollback(loop)
         self.consensus = RankConsensus(loop.models)
         self.skips = SkipBudget()
-        self.gradients = SharedGradients(loop.models)
+        self.gradients = SharedGradients(loop)
+        self.keep_good_state: Callable[..., str] = lambda live: (
+            ""
+        )  # saves under `warn`, and returns the lines that say so
         self._loop, self._builder, self._report = loop, builder, report
         self._window = AccumulationWindow()
         self._nan_overflows = 0  # updates in a row that a GradScaler has dropped for a NaN loss
+        self._trial: _Trial | None = None
         self._warn_once = WarnOnce("The check before an update")
+
+    @property
+    def awaits_its_thread(self) -> bool:
+        """Whether the loop's thread has run guarded ops that the next check has to answer for."""
+        return self._window.has_checks_of(self._loop.thread)
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -74,7 +103,7 @@ class Gate(LoopListener):
     def resume(self, skipped: int, holding_gradients: list[Optimizer]) -> None:
         """Take up what a snapshot has recorded of the gate."""
         self.skips.resume(skipped)
-        self.gradients.add_waiting(holding_gradients)
+        self.gradients.waiting.add(*holding_gradients)
 
     def check(self, update: Update) -> Verdict:
         """Decide on an update whose gradients are ready. To skip it this clears them, and to stop the run it raises."""
@@ -93,15 +122,30 @@ class Gate(LoopListener):
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
             worst = self.consensus.worst(_severity(result, update.scaled), update.optimizer)
             with self._warn_once:
-                incident = self._incident_of(result, parameters, update.scaled, worst)
+                incident = self._incident_of(result, parameters, update, worst)
         if incident and incident.action == "warned":
             self._report(incident)
-        elif incident or skipping:
-            self.rollback.clear_gradients(parameters)
-            self._undo_step()
-            if incident:
-                self._skip_or_stop(incident, update)
+        elif incident and not self._put_on_trial(incident, update, parameters):
+            self._refuse(incident, update, parameters)
+        elif skipping:
+            self._drop_update(parameters)
         return Verdict(self.skips.skipping, self._window.loss)
+
+    def begin_step(self) -> None:
+        self._trial = None  # It is left over from a step that raised.
+
+    def end_step(self) -> None:
+        """Judge an update that was on trial. If it has spoiled the weights or the state, take it back and refuse it."""
+        if (trial := self._trial) is None:
+            return
+        self._trial = None
+        failed = trial.backup.non_finite_count() > trial.non_finite_before
+        worst = self.consensus.worst(int(failed), trial.update.optimizer)
+        if failed or (worst and worst.severity):
+            after = OptimizerBackup(trial.backup.optimizers if self.policy == "warn" else [])
+            trial.backup.restore()
+            self._refuse(trial.incident, trial.update, trial.parameters)
+            after.restore()
 
     def stop(self, incident: Incident) -> NoReturn:
         """Report the incident, and raise it in the script."""
@@ -109,6 +153,10 @@ class Gate(LoopListener):
         incident = replace(incident, action="stopped")
         self._report(incident)
         raise error_for(incident)
+
+    def stop_outside_step(self, incident: Incident) -> NoReturn:
+        """Stop for a violation that there is no update to drop for."""
+        self.stop(incident.with_advice(NO_SKIP_ADVICE) if self.policy == "skip" else incident)
 
     # Between updates
 
@@ -118,7 +166,7 @@ class Gate(LoopListener):
 
     def flush_if_full(self) -> None:
         """Read the recorded checks once they pile up, as in a long loop without an update. That may stop the run."""
-        if len(self._window.pending) > _MAX_PENDING_CHECKS and self._window.first_violation() and self.policy == "stop":
+        if len(self._window.pending) > _MAX_PENDING_CHECKS and self._window.first_violation() and self.policy != "skip":
             self.flush()
 
     def note_loss_scale(self, scale: Tensor | None) -> None:
@@ -145,14 +193,14 @@ class Gate(LoopListener):
         self._window.defer_violation(violation)
         incident = self._builder.of_violation(violation)
         self._undo_step()
-        stops = self.policy == "stop" or not violation.context.batches.recent
+        stops = self.policy != "skip" or not violation.context.batches.recent
         if at_end_of_cell:
             self.mark_reported(violation)
         elif stops:  # A script that catches the error starts afresh.
             self._window = AccumulationWindow()
             self._loop.discard_gradients(also_by_hand=True)
         if stops:
-            self.stop(incident)
+            self.stop_outside_step(incident)
         incident = incident.with_details("No update followed, but what was computed from this batch is wrong.")
         self._report(replace(incident, action="warned"))
 
@@ -171,7 +219,7 @@ class Gate(LoopListener):
         self._window.defer_violation(violation)
         violation.context.site.release_modules()
         if self._loop.phase is StepPhase.GRADS_PENDING:
-            for optimizer in self._loop.models.optimizers:
+            for optimizer in self._loop.optimizers:
                 optimizer.zero_grad()
             self._loop.discard_gradients()
 
@@ -185,7 +233,7 @@ class Gate(LoopListener):
                 self.skips.last.with_details(f"All {self._loop.step} steps were skipped, so nothing was trained.")
             )
         if incident := self._last_check_of_weights():
-            self.stop(incident)
+            self.stop(incident.with_advice(_WARN_ADVICE))
 
     def recover(self, *, step_is_bad: bool, check_weights: bool) -> list[Incident]:
         """Undo the step that an error has cut short, and return the incidents that may lie behind that error."""
@@ -193,6 +241,8 @@ class Gate(LoopListener):
         with suppress(torch.AcceleratorError, torch.OutOfMemoryError):
             if violation := self._window.take_violation():  # The value that was swapped in may have caused the error.
                 incidents.append(self._builder.of_violation(violation))
+            if self._trial:
+                self._trial.backup.restore()
             if violation or step_is_bad:
                 self._undo_step()
             self.rollback.restore(only_non_finite=True)
@@ -202,7 +252,10 @@ class Gate(LoopListener):
 
     def _last_check_of_weights(self) -> Incident | None:
         with WarnOnce("The last check of the weights"), suppress(torch.OutOfMemoryError):
-            return self.weights.check() if self._loop.step else None
+            incident = self.weights.check() if self._loop.step and not self.weights.spoiled else None
+            if not incident or self.policy != "warn":
+                return incident
+            self._let_through(incident, [])
         return None
 
     # The parts of `check`
@@ -213,18 +266,22 @@ class Gate(LoopListener):
         return nothing_new and self.gradients.already_checked(update.optimizer)
 
     def _incident_of(
-        self, result: CheckResult, parameters: list[Tensor], scaled: bool, worst: MaxSeverity | None
+        self, result: CheckResult, parameters: list[Tensor], update: Update, worst: MaxSeverity | None
     ) -> Incident | None:
-        overflowed = scaled and bool(result.non_finite)
+        overflowed = update.scaled and bool(result.non_finite)
         nan_loss = result.loss is not None and math.isnan(result.loss)
         self._nan_overflows = self._nan_overflows + 1 if overflowed and nan_loss else 0
-        own = _severity(result, scaled)
+        own = _severity(result, update.scaled)
+        highest = worst.severity if worst else own
+        if self.weights.spoiled and _SEVERITIES[highest] in (None, "non-finite"):  # It has been said.
+            self.weights.spoiled = bool(highest) or any_nan(parameters)
+            return None
         if result.weights_finite:
             self.weights.note_finite()
         elif (
             (self.weights.due or own or nan_loss)
             and not self.rollback.weights_moved
-            and (found := self.weights.check())
+            and (found := self.weights.check(step_is_bad=bool(own or nan_loss)))
         ):
             return found
         # The reduction has spread them, and no loss shows from where. One rank reports it for all.
@@ -241,7 +298,8 @@ class Gate(LoopListener):
             return self._builder.of_violation(result.violation)
         if overflowed and self._nan_overflows != _MAX_NAN_OVERFLOWS:
             return None
-        if result.loss is None and not result.non_finite:
+        # If the script's hook has made finite gradients of a loss that is not, that is what it is there for.
+        if not result.non_finite and (result.loss is None or compat.has_step_hooks(update.optimizer)):
             return None
         return self._non_finite(result, parameters, overflowed)
 
@@ -257,20 +315,59 @@ class Gate(LoopListener):
             )
         return replace(incident, action="stopped" if result.non_finite and not overflowed else "warned")
 
+    def _put_on_trial(self, incident: Incident, update: Update, parameters: list[Tensor]) -> bool:
+        """Let the script's own `step` have non-finite gradients, if what it does with them can be taken back."""
+        optimizer = update.optimizer
+        if incident.cause != "non-finite" or incident.phase == "optimizer" or self.rollback.weights_moved:
+            return False
+        if has_own_step(optimizer) and self._trial is None:
+            own = set(map(id, parameters_of(optimizer)))
+            inner = [other for other in self._loop.optimizers if not own.isdisjoint(map(id, parameters_of(other)))]
+            with suppress(torch.OutOfMemoryError):
+                backup = OptimizerBackup(inner)
+                self._trial = _Trial(incident, update, parameters, backup, backup.non_finite_count())
+                self.gradients.forget_checked()
+        return self._trial is not None
+
+    def _refuse(self, incident: Incident, update: Update, parameters: list[Tensor]) -> None:
+        """Deal with a bad update as the policy says."""
+        if self.policy == "warn" and incident.cause == "non-finite":
+            self._let_through(incident, parameters)
+        else:
+            self._drop_update(parameters)
+            self._skip_or_stop(incident, update)
+
+    def _let_through(self, incident: Incident, parameters: list[Tensor]) -> None:
+        """Save the state from before the step if it is still good, and warn. The script goes on as under python."""
+        saved = ""
+        with self._warn_once:
+            if incident.phase == "optimizer":
+                saved = self.keep_good_state(live=False)
+            else:
+                with self.rollback.undone():
+                    saved = self.keep_good_state(live=not any_nan(parameters))
+        self.weights.spoiled = True
+        self._report(replace(incident.with_details(*map(str.strip, saved.splitlines())), action="warned"))
+
+    def _drop_update(self, parameters: list[Tensor]) -> None:
+        self.rollback.clear_gradients(parameters)
+        self._undo_step()
+
     def _undo_step(self) -> None:
         with self._warn_once:
             self.rollback.restore()
 
     def _skip_or_stop(self, incident: Incident, update: Update) -> None:
+        offers = [_WARN_ADVICE] if incident.cause == "non-finite" else []
         if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
-            self.stop(incident)
-        if self.policy == "stop":
-            self.stop(incident.with_advice(SKIP_ADVICE))
+            self.stop(incident.with_advice(*offers))
+        if self.policy != "skip":
+            self.stop(incident.with_advice(SKIP_ADVICE, *offers))
         refusal = self.skips.refusal(self._loop.step)
         if world_size() > 1 and not self.consensus.groups(update.optimizer):
             refusal = "The other ranks cannot be told to skip it too"
         if refusal:
-            self.stop(incident.with_details(f"{refusal}, so the run stops instead of skipping."))
+            self.stop(incident.with_details(f"{refusal}, so the run stops instead of skipping.").with_advice(*offers))
         self.skips.skip(incident)
         self._report(replace(incident, action="skipped"))
 

@@ -1,33 +1,33 @@
 """Choosing the gradients to check, where one backward pass serves several optimizers."""
 
-import weakref
-
 from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.loop.listener import Update
-from relight.loop.models import ModelRegistry
+from relight.loop.tracker import LoopTracker
 from relight.torch_utils import compat
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import distinct, parameters_of
+from relight.torch_utils.overrides import may_change_gradients
+from relight.util.weak import WeakSet
 
 
 class SharedGradients:
-    """Widens the first optimizer's check to every gradient that the pass wrote, so that none steps on a bad batch."""
+    """Widens the first optimizer's check to every gradient that the pass wrote, so that none steps on a bad batch.
 
-    def __init__(self, models: ModelRegistry) -> None:
-        self.waiting: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # have gradients written since their last step
-        self._models = models
+    That leaves out an optimizer that has never been stepped, and one whose own code may yet repair its gradients.
+    """
+
+    def __init__(self, loop: LoopTracker) -> None:
+        self.waiting: WeakSet[Optimizer] = WeakSet()  # have gradients written since their last step
+        self._loop = loop
         self._checked: set[int] = set()
         self._before_backward: dict[int, tuple[int, int]] = {}
-        self._under_a_scaler: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    def add_waiting(self, optimizers: list[Optimizer]) -> None:
-        self.waiting.update(optimizers)
+        self._under_a_scaler: WeakSet[Optimizer] = WeakSet()
 
     def note_backward(self) -> None:
         """Remember the gradients, to tell later which of them this pass wrote to."""
-        if len(self._models.optimizers) > 1:
-            self._before_backward = {id(parameter): _version(parameter) for parameter in self._models.parameters}
+        if len(self._loop.models.uses) > 1:
+            self._before_backward = {id(parameter): _version(parameter) for parameter in self._loop.parameters}
 
     def note_update(self, update: Update) -> None:
         self.waiting.discard(update.optimizer)
@@ -36,17 +36,21 @@ class SharedGradients:
 
     def already_checked(self, optimizer: Optimizer) -> bool:
         """Return whether an earlier optimizer's check has covered all of this one's gradients."""
-        gradients = [parameter.grad for parameter in parameters_of(optimizer)]
-        return self._checked.issuperset(id(gradient) for gradient in gradients if gradient is not None)
+        gradients = [id(parameter.grad) for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        return self._checked.issuperset(gradients) and not (gradients and may_change_gradients(optimizer))
+
+    def forget_checked(self) -> None:
+        self._checked = set()
 
     def take_for_check(self, update: Update) -> list[Tensor]:
         """Return the optimizer's own parameters, and those of the others that the last backward pass wrote to."""
-        found = parameters_of(update.optimizer)
-        others = [other for other in self._models.optimizers if other is not update.optimizer]
+        found, uses = parameters_of(update.optimizer), self._loop.models.uses
+        others = [other for other in self._loop.optimizers if other is not update.optimizer] if len(uses) > 1 else []
         for other in others if update.passes and not update.in_backward else ():
             written = [item for item in parameters_of(other) if _version(item) != self._before_backward.get(id(item))]
-            if update.scaled or other not in self._under_a_scaler:
-                found = list({id(parameter): parameter for parameter in (*found, *written)}.values())
+            is_final = (update.scaled or other not in self._under_a_scaler) and not may_change_gradients(other)
+            if is_final and uses[other].stepped:
+                found = distinct([*found, *written])
             if written:
                 self.waiting.add(other)
         self._checked = {id(parameter.grad) for parameter in found} if others else set()

@@ -1,5 +1,6 @@
 """The range checks that guarded ops have started since the last verdict, and whose results are still on the device."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class PendingChecks:
     def __init__(self) -> None:
         self._checks: list[_Check] = []
         self._kept_bytes = 0
+        self.last_thread: int | None = None  # the one that has added the newest check
 
     def __len__(self) -> int:
         return len(self._checks)
@@ -46,13 +48,14 @@ class PendingChecks:
             held = weakref.ref(values)
         else:
             self._kept_bytes += size
+        self.last_thread = threading.get_ident()
         self._checks.append(_Check(context, bound.range, extremes, value, held, compat.version(values)))
 
     def flush(self, extra: Sequence[Tensor | float] = ()) -> tuple[Violation | None, list[Number]]:
         """Empty the list, and return its first violation and the values of the `extra` scalars, read in one sync."""
         if not self._checks:
             return None, read_scalars(extra)
-        checks, self._checks, self._kept_bytes = self._checks, [], 0
+        checks, self._checks, self._kept_bytes, self.last_thread = self._checks, [], 0, None
         scalars = [*extra, *(extreme for check in checks for extreme in check.extremes)]
         numbers = read_scalars(scalars)
         violation = _first_violation(checks, numbers[len(extra) :])

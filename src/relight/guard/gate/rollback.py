@@ -1,19 +1,21 @@
 """Undoing what a bad step did before the gate could see it."""
 
-import weakref
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.torch_utils import compat
 from relight.torch_utils.finite import finiteness
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.torch_utils.warn_once import WarnOnce
+from relight.util.weak import WeakMap
 
 # Batch norm's statistics change unannounced, so small buffers are always copied. A large one is mostly a constant
 # mask or table, and is copied once it has been seen to change.
@@ -24,8 +26,8 @@ class _Buffers:
     """The buffers of one model, and a copy of them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [slot for module in model.modules() for slot in compat.buffer_slots(module)]
-        self._first_parameter = next(model.parameters(), None)
+        self._slots = [slot for module in modules_in(model) for slot in compat.buffer_slots(module)]
+        self._first_parameter = next(iter(parameters_in(model)), None)
         self._version_at_copy = 0
         self._seen: list[tuple[int, type]] = []
         self._large_versions: dict[int, int] = {}
@@ -63,6 +65,10 @@ class _Buffers:
             if (is_saved and not outdated and not only_non_finite) or (not finiteness(buffer) and finiteness(copy)):
                 buffer.data.copy_(copy)  # Through `.data`, so that a graph that is still needed stays valid.
 
+    def covered(self) -> list[Tensor]:
+        buffers = self._buffers()
+        return [buffer for position in self._copies if (buffer := buffers[position]) is not None]
+
     def _buffers(self) -> list[Tensor | None]:
         return [owner[name] if name in owner else None for owner, name, _ in self._slots]  # noqa: SIM401 (TorchScript)
 
@@ -88,7 +94,7 @@ class BufferBackup:
     """The models' buffers as they were before the step. A forward pass changes them before the gate's check."""
 
     def __init__(self) -> None:
-        self._models: weakref.WeakKeyDictionary[nn.Module, _Buffers] = weakref.WeakKeyDictionary()
+        self._models: WeakMap[nn.Module, _Buffers] = WeakMap()
 
     def save(self, models: list[nn.Module], *, only_new: bool = False) -> None:
         for model in models:
@@ -102,31 +108,15 @@ class BufferBackup:
     @torch.no_grad()
     def restore(self, *, weights_moved: bool = False, only_non_finite: bool = False) -> None:
         """Put the copies back. `weights_moved` says that the bad step itself has changed the weights."""
-        for buffers in list(self._models.values()):
+        for _, buffers in self._models.items():
             buffers.restore(weights_moved=weights_moved, only_non_finite=only_non_finite)
 
+    def forget(self, model: nn.Module) -> None:
+        self._models.discard(model)
 
-class _OptimizerBackup:
-    """The weights and state before a step of L-BFGS, which moves them between its calls of the closure."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._weights = [(parameter, parameter.detach().clone()) for parameter in parameters_of(optimizer)]
-        self._state = {
-            parameter: {name: _copied(value) for name, value in state.items()}
-            for parameter, state in optimizer.state.items()
-        }
-
-    def restore(self) -> None:
-        for parameter, weights in self._weights:
-            parameter.data.copy_(weights)
-        self._optimizer.state.clear()
-        self._optimizer.state.update(self._state)
-
-
-def _copied(value: Any) -> Any:
-    """Copy one value of the state. The history is a list of tensors that never change, so only the list is copied."""
-    return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+    def covered(self) -> list[Tensor]:
+        """Return the buffers that `restore` may write to."""
+        return [buffer for _, buffers in self._models.items() for buffer in buffers.covered()]
 
 
 class Rollback(LoopListener):
@@ -135,7 +125,7 @@ class Rollback(LoopListener):
     def __init__(self, loop: LoopTracker) -> None:
         self._loop = loop
         self._buffers = BufferBackup()
-        self._optimizer: _OptimizerBackup | None = None
+        self._optimizer: OptimizerBackup | None = None
         self._cleared: list[tuple[Tensor, Tensor]] = []
         self._steps_share_batches = False
         self._warn_once = WarnOnce("Keeping a copy of the models' buffers")
@@ -167,7 +157,7 @@ class Rollback(LoopListener):
 
     def back_up(self, optimizer: Optimizer) -> None:
         """Copy the weights and state of an optimizer that changes them before the gate's check."""
-        self._optimizer = _OptimizerBackup(optimizer)
+        self._optimizer = OptimizerBackup([optimizer])
 
     def clear_gradients(self, parameters: list[Tensor]) -> None:
         """Take the gradients away, so that the optimizer leaves these parameters and their state alone."""
@@ -180,14 +170,31 @@ class Rollback(LoopListener):
 
     def restore(self, *, only_non_finite: bool = False) -> None:
         """Put back the buffers, or only those that have turned NaN, and whatever L-BFGS has moved."""
+        for model in self._loop.models.trained_by_others(self._loop.thread):
+            self._buffers.forget(model)
         self._buffers.restore(weights_moved=self.weights_moved, only_non_finite=only_non_finite)
         if self._optimizer:
             self._optimizer.restore()
             self._optimizer = None
 
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Undo the step for the block, and then leave everything as the step had."""
+        buffers = [(buffer, buffer.detach().clone()) for buffer in self._buffers.covered()]
+        moved = OptimizerBackup(self._optimizer.optimizers if self._optimizer else [])
+        try:
+            self.restore()
+            yield
+        finally:
+            moved.restore()
+            for buffer, values in buffers:
+                buffer.data.copy_(values)
+
     def _save_buffers(self, *, only_new: bool = False) -> None:
         with self._warn_once:
-            self._buffers.save(self._loop.models.with_buffers(), only_new=only_new)
+            if models := self._loop.models.with_buffers():
+                others = set(map(id, self._loop.models.trained_by_others(self._loop.thread)))
+                self._buffers.save([model for model in models if id(model) not in others], only_new=only_new)
 
     def _give_zeros_back(self, optimizer: Optimizer) -> None:
         """Give a skipped step gradients of zero: a script may log them after the step, and would trip over None."""

@@ -1,5 +1,6 @@
 """Noticing weights that have turned NaN or infinite, without reading them all in every step."""
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.attribution.incidents import IncidentBuilder
@@ -7,8 +8,8 @@ from relight.incidents.incident import Incident
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import CallSite, current_site
-from relight.torch_utils.finite import finiteness, read_scalars
-from relight.torch_utils.modules import has_values
+from relight.torch_utils.finite import finiteness, has_nan, read_scalars
+from relight.torch_utils.modules import distinct, is_trainable, parameters_of
 
 # An optimizer that cannot cope with its dtype or its settings shows it at once.
 _FIRST_UPDATES_CHECKED = 5
@@ -19,7 +20,8 @@ class WeightCheck(LoopListener):
 
     def __init__(self, loop: LoopTracker, builder: IncidentBuilder) -> None:
         self._loop, self._builder = loop, builder
-        self._from_the_start: set[int] = set()  # Some are infinite on purpose, such as a CRF's forbidden transitions.
+        self.spoiled = False  # under `warn`: a bad update has been let through, and no good one has followed
+        self._accepted: set[int] = set()  # such as a mask, or a CRF's forbidden transitions
         self._updates = 0
         self._suspected = False
         self._finite_at_step: int | None = None
@@ -29,8 +31,16 @@ class WeightCheck(LoopListener):
     def due(self) -> bool:
         return self._updates <= _FIRST_UPDATES_CHECKED or self._suspected
 
+    @property
+    def are_cleared(self) -> bool:
+        """Whether the weights have been looked at since the last doubt, and found in order."""
+        return not (self._suspected or self.spoiled)
+
     def on_optimizer(self, optimizer: Optimizer) -> None:
-        self._updates = 0
+        if self.spoiled:  # The next trial of a sweep begins, while the last one's model may live on.
+            self._accepted.update(map(id, self._non_finite()))
+        self._accepted -= set(map(id, parameters_of(optimizer)))
+        self._updates, self.spoiled = 0, False
 
     def on_update(self, optimizer: Optimizer) -> None:
         if self.due:
@@ -43,14 +53,25 @@ class WeightCheck(LoopListener):
     def note_finite(self) -> None:
         self._suspected, self._finite_at_step = False, self._loop.step
 
-    def check(self) -> Incident | None:
-        """Return an incident if weights have turned non-finite, which no skip can undo. Costs a sync."""
-        parameters = list({id(item): item for item in self._loop.models.parameters if has_values(item)}.values())
-        finite = read_scalars([finiteness(parameter.detach()) for parameter in parameters])
-        bad = [parameter for parameter, is_finite in zip(parameters, finite, strict=True) if not is_finite]
-        if not self._updates:
-            self._from_the_start.update(map(id, bad))
-        if bad := [parameter for parameter in bad if id(parameter) not in self._from_the_start]:
-            return self._builder.of_weights(self._finite_at_step, self._last_update, bad, len(parameters))
+    def check(self, *, step_is_bad: bool = False) -> Incident | None:
+        """Return an incident if weights have turned non-finite, which no skip can undo. Costs a sync.
+
+        Infinity counts only if `step_is_bad`: as long as the loss and the gradients are finite, it may be meant.
+        """
+        bad = [parameter for parameter in self._non_finite() if id(parameter) not in self._accepted]
+        if self._updates and (step_is_bad or any_nan(bad)) and bad:
+            total = len(distinct(list(filter(is_trainable, self._loop.parameters))))
+            return self._builder.of_weights(self._finite_at_step, self._last_update, bad, total)
+        self._accepted.update(map(id, bad))
         self.note_finite()
         return None
+
+    def _non_finite(self) -> list[Tensor]:
+        parameters = distinct(list(filter(is_trainable, self._loop.parameters)))
+        finite = read_scalars([finiteness(parameter.detach()) for parameter in parameters])
+        return [parameter for parameter, is_finite in zip(parameters, finite, strict=True) if not is_finite]
+
+
+def any_nan(parameters: list[Tensor]) -> bool:
+    """Return whether any of the trainable parameters holds NaN. Costs a sync."""
+    return any(read_scalars([has_nan(parameter.detach()) for parameter in filter(is_trainable, parameters)]))

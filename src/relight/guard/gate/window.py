@@ -14,7 +14,7 @@ from relight.guard.gate.pending_checks import PendingChecks
 from relight.loop.listener import BackwardPass
 from relight.torch_utils import compat, finite
 from relight.torch_utils.autograd_graph import nodes_from
-from relight.torch_utils.modules import has_values
+from relight.torch_utils.modules import has_values, is_trainable
 
 _MAX_DEFERRED = 4096
 
@@ -44,6 +44,9 @@ class AccumulationWindow:
     def is_empty(self) -> bool:
         return not (self.pending or self._violation)
 
+    def has_checks_of(self, thread: int) -> bool:
+        return self._violation is not None or self.pending.last_thread == thread
+
     def note_loss_scale(self, scale: Tensor | None) -> None:
         self._loss_scale = scale
 
@@ -72,12 +75,13 @@ class AccumulationWindow:
 
     def close(self, passes: list[BackwardPass], parameters: list[Tensor], *, with_weights: bool) -> CheckResult:
         """Check the ops, the losses and the gradients, with one sync if all is well, and start the next window."""
-        early, scale = self._violation, 1.0 if self._loss_scale is None else self._loss_scale
+        early, is_scaled = self._violation, self._loss_scale is not None
+        scale = 1.0 if self._loss_scale is None else self._loss_scale
         self._violation, self._loss_scale, self._deferred = None, None, []
         losses = [loss for backward in passes for loss in backward.losses]
         with torch.set_grad_enabled(False):
             totals = finite.totals([gradient for parameter in parameters if (gradient := parameter.grad) is not None])
-            weights = finite.totals(filter(has_values, parameters)) if with_weights else []
+            weights = finite.totals(filter(is_trainable, parameters)) if with_weights else []
             violation, (factor, *numbers) = self.pending.flush([scale, *losses, *totals, *weights])
         of_losses, of_totals = numbers[: len(losses)], numbers[len(losses) :][: len(totals)]
         self.loss = sum(of_losses) / factor if losses and factor else math.nan
@@ -88,9 +92,12 @@ class AccumulationWindow:
             return CheckResult(passes=passes, weights_finite=weights_finite)
         owners = [backward for backward in passes for _ in backward.losses]
         bad = [(backward, loss) for backward, loss in zip(owners, of_losses, strict=True) if not math.isfinite(loss)]
+        non_finite = [] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters)
+        if not non_finite:  # The script has dealt with that pass, or it is an overflow for another optimizer's scaler.
+            bad = [(one, loss) for one, loss in bad if not (one.rewritten or (is_scaled and math.isinf(loss)))]
         return CheckResult(
             loss=bad[0][1] if bad else None,
-            non_finite=[] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters),
+            non_finite=non_finite,
             passes=[backward for backward, _ in bad] or passes,
             weights_finite=weights_finite,
         )

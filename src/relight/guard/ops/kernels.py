@@ -1,6 +1,7 @@
 """The guard itself: a kernel in front of each op in the table, which keeps bad values from the real one."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from relight.attribution.ranges import Number
 from relight.attribution.violation import OpContext, Violation
 from relight.guard.bounds import Bound
 from relight.guard.errors import add_facts
-from relight.guard.gate.gate import SKIP_ADVICE, Gate
+from relight.guard.gate.gate import NO_SKIP_ADVICE, SKIP_ADVICE, Gate
 from relight.guard.ops.rules import Rule
 from relight.guard.ops.step_heuristic import StepHeuristic
 from relight.guard.ops.table import TABLE
@@ -34,29 +35,23 @@ class CpuError(NamedTuple):
     in_training_step: bool
 
 
-class _ReentryFlag(threading.local):
-    """Whether this thread is inside a guarded op already: embedding calls index_select, which may call gather."""
+class _ActiveGuard(threading.local):
+    """The guard of the op that this thread is in. Only the outermost is checked: embedding calls index_select."""
 
-    guarded = False
+    guard: "OpGuard | None" = None
+
+
+_active = _ActiveGuard()
 
 
 class OpGuard(LoopListener):
-    """Registers the kernels, and holds what they share."""
+    """Holds what the kernels share within the training of one thread."""
 
     def __init__(self, loop: LoopTracker, gate: Gate, builder: IncidentBuilder) -> None:
         self.loop, self.gate, self.builder = loop, gate, builder
         self.heuristic = StepHeuristic(loop)
-        self.reentry, self.warn_once = _ReentryFlag(), WarnOnce("The check of an op's arguments")
+        self.warn_once = WarnOnce("The check of an op's arguments")
         self.last_cpu_error: CpuError | None = None
-
-    def install(self, undo: ExitStack) -> None:
-        library = torch.library.Library("aten", "IMPL")
-        undo.callback(compat.destroy, library)
-        for row in TABLE:
-            for name in row.ops.split():
-                for op in compat.overloads(name, row.only):
-                    for point in compat.interception_points(op):
-                        library.impl(op, _Kernel(name, op, row.rules, point, self).run, point.key, with_keyset=True)
 
     def on_cell_end(self) -> None:
         self.last_cpu_error = None
@@ -65,39 +60,68 @@ class OpGuard(LoopListener):
         """Add the module, the value and the sample to the CPU kernel's own exception."""
         incident = self.builder.of_violation(violation)
         in_step = incident.phase != "data" and self.heuristic.in_training_step(self.gate.policy)
-        if in_step and self.gate.policy == "stop":
+        if self.gate.policy == "skip":
+            incident = incident.with_advice(NO_SKIP_ADVICE)
+        elif in_step:
             incident = incident.with_advice(SKIP_ADVICE)
         add_facts(error, incident)
         self.last_cpu_error = CpuError(incident, in_step)
 
 
+def install_kernels(undo: ExitStack, current_guard: Callable[[], OpGuard]) -> None:
+    """Register a kernel for each op in the table. `current_guard` returns the guard of the calling thread."""
+    library = torch.library.Library("aten", "IMPL")
+    undo.callback(compat.destroy, library)
+    for row in TABLE:
+        for name in row.ops.split():
+            for op in compat.overloads(name, row.only):
+                for point in compat.interception_points(op):
+                    library.impl(
+                        op, _Kernel(name, op, row.rules, point, current_guard).run, point.key, with_keyset=True
+                    )
+
+
 class _Kernel:
     """Guards one overload of one op, at one dispatch key."""
 
-    def __init__(self, name: str, op: Op, rules: tuple[Rule, ...], point: Interception, guard: OpGuard) -> None:
+    def __init__(
+        self, name: str, op: Op, rules: tuple[Rule, ...], point: Interception, current_guard: Callable[[], OpGuard]
+    ) -> None:
         self._name, self._rules, self._carry_on, self._keys_left = name, rules, point.carry_on, point.keys_left
         self._routes: dict[int, tuple[Keys, bool, bool]] = {}  # Each operation on a set of keys takes microseconds.
-        self._guard, self._loop, self._gate = guard, guard.loop, guard.gate
+        self._current_guard = current_guard
         self._names, self._defaults, self._written = compat.signature(op)
+
+    @property
+    def _guard(self) -> OpGuard:
+        return _active.guard  # type: ignore[return-value]
+
+    @property
+    def _loop(self) -> LoopTracker:
+        return self._guard.loop
+
+    @property
+    def _gate(self) -> Gate:
+        return self._guard.gate
 
     @compat.dynamo_skip
     def run(self, keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
         if (raw := keys.raw_repr()) not in self._routes:
             device = compat.device_kind(keys)
             self._routes[raw] = keys & self._keys_left, device is DeviceKind.CPU, device is DeviceKind.ELSEWHERE
-        reentry, (keys, on_cpu, elsewhere) = self._guard.reentry, self._routes[raw]
-        if elsewhere or reentry.guarded:
+        keys, on_cpu, elsewhere = self._routes[raw]
+        if elsewhere or _active.guard:
             return self._carry_on(keys, *args, **kwargs)
-        reentry.guarded = True
+        guard = _active.guard = self._current_guard()
         try:
             # Autograd's in-place ops fill new gradients.
             may_write_state = bool(self._written) and not compat.in_backward()
-            if on_cpu and self._gate.policy == "stop" and not may_write_state:
+            if on_cpu and guard.gate.policy != "skip" and not may_write_state:
                 return self._run_on_cpu(keys, args, kwargs)
             with compat.no_torch_function():
                 return self._run_checked(keys, args, kwargs, may_write_state, on_cpu=on_cpu)
         finally:
-            reentry.guarded = False
+            _active.guard = None
 
     def _run_on_cpu(self, keys: Keys, args: Args, kwargs: Kwargs) -> Any:
         """Run the op unchecked. The CPU kernel raises by itself, and the guard only adds what it knows."""
@@ -115,7 +139,7 @@ class _Kernel:
         if may_write_state and self._writes_state(args, kwargs):
             return self._run_on_state(keys, args, kwargs, on_cpu=on_cpu)
         # A dataset may rely on catching an IndexError, as it can in a worker.
-        if on_cpu and (self._gate.policy == "stop" or self._loop.batches.fetching or not self._in_training_step()):
+        if on_cpu and (self._gate.policy != "skip" or self._loop.batches.fetching or not self._in_training_step()):
             return self._run_on_cpu(keys, args, kwargs)
         bounds = self._bounds(args, kwargs)
         can_swap = all(bound.range.low <= bound.range.high for bound in bounds)
@@ -126,7 +150,7 @@ class _Kernel:
         elif on_cpu:
             return self._run_on_cpu(keys, args, kwargs)
         elif bad := _first_bad(bounds):
-            self._gate.stop(self._guard.builder.of_violation(self._violation(*bad)))
+            self._gate.stop_outside_step(self._guard.builder.of_violation(self._violation(*bad)))
         return self._carry_on(keys, *args, **kwargs)
 
     def _run_on_state(self, keys: Keys, args: Args, kwargs: Kwargs, *, on_cpu: bool) -> Any:
@@ -141,14 +165,16 @@ class _Kernel:
             return args[0]
         if on_cpu and self._written == ["self"]:  # For torch's own exception, without its half-done write.
             self._run_on_cpu(keys, (args[0].clone(), *args[1:]), kwargs)
-        return self._gate.stop(self._guard.builder.of_violation(violation))
+        return self._gate.stop_outside_step(self._guard.builder.of_violation(violation))
 
     def _in_training_step(self) -> bool:
         return self._guard.heuristic.in_training_step(self._gate.policy)
 
     def _writes_state(self, args: Args, kwargs: Kwargs) -> bool:
         targets = [args[0] if name == "self" else kwargs[name] for name in self._written]
-        return any(self._loop.models.holds_state(target, self._loop.step) for target in targets)
+        with self._guard.warn_once:
+            return any(self._loop.models.holds_state(target, self._loop.step) for target in targets)
+        return False
 
     def _bounds(self, args: Args, kwargs: Kwargs) -> list[Bound]:
         call = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
@@ -158,6 +184,10 @@ class _Kernel:
             raise
         except (IndexError, RuntimeError):
             return []  # A wrong dimension or shape, which the op is about to put in its own words.
+        except Exception as error:
+            if not self._guard.warn_once.swallows(error):
+                raise
+            return []
 
     def _context(self) -> OpContext:
         site = current_site()

@@ -33,7 +33,7 @@ class StepHeuristic(LoopListener):
             return torch.is_grad_enabled() and bool(current_site().modules)
         if not (torch.is_grad_enabled() or compat.in_custom_function()):
             return loop.forward_begun or loop.batches.in_training_batch()
-        if policy == "stop" or loop.forward_begun or loop.batches.in_loop():
+        if policy != "skip" or loop.forward_begun or loop.batches.in_loop():
             return True
         # The script may be preparing its data, and dropping one update would not undo a value swapped there.
         site = current_site()

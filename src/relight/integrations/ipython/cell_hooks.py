@@ -100,7 +100,7 @@ class CellHooks:
         """Explain the cell's error, take a snapshot, and let go of the cell's data."""
         result = self._explain(error) if error else CellResult()
         if result.fault or result.has_non_finite_weights:
-            state = self._checkpointer.provider.everything()
+            state = self._checkpointer.provider.everything().objects
             result = replace(result, main_model=expression_for(state[0].obj, self._variables) if state else None)
         if result.fault:
             return result

@@ -127,7 +127,9 @@ class Notebook(Mode):
         if self._hint:
             lines = [f"relight is off. {_LOST_DEVICE}", self._hint]
         elif training:
-            on_bad_batch = {"stop": "raises an error", "skip": "is skipped"}[training.gate.policy]
+            on_bad_batch = {"stop": "raises an error", "skip": "is skipped", "warn": "is reported"}[
+                training.gate.policy
+            ]
             step = self._snapshot_step()
             lines = [
                 f"relight is on: {counted(training.loop.step, 'step')} so far, and a bad batch {on_bad_batch}.",

@@ -14,6 +14,7 @@ from relight.memory.heap import roots
 from relight.memory.heap.heap_scan import Activations, HeapNode, HeapScan
 from relight.memory.oom.oom_context import OomContext
 from relight.torch_utils import compat
+from relight.torch_utils.modules import buffers_in, parameters_in
 from relight.torch_utils.variables import variables_of
 
 _DOMINANT_SHARE = 0.8
@@ -48,7 +49,7 @@ class MemoryBreakdown:
 def breakdown_of(context: OomContext, loop: LoopTracker) -> MemoryBreakdown:
     weights = list(loop.models.parameters)
     for model in context.models:  # A buffer with a graph is a leak, and is to be named.
-        weights += [*model.parameters(), *(buffer for buffer in model.buffers() if buffer.grad_fn is None)]
+        weights += [*parameters_in(model), *(buffer for buffer in buffers_in(model) if buffer.grad_fn is None)]
     devices = [] if context.on_host else devices_in_use(weights)
     # In an evaluation nothing tells the present batch from the earlier ones, except that a variable keeps those.
     fresh_from = sys.maxsize if context.evaluating else context.fresh_from

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from relight.memory.oom.breakdown import MemoryBreakdown
 from relight.memory.oom.oom_context import OomContext
+from relight.torch_utils import compat
+from relight.torch_utils.modules import distinct, modules_in
 from relight.util.format import format_bytes
 
 _MIN_SHARE = 0.03
@@ -79,11 +81,11 @@ def _autocast(breakdown: MemoryBreakdown, context: OomContext) -> Iterator[Sugge
 
 
 def _checkpointing(breakdown: MemoryBreakdown, context: OomContext) -> Iterator[Suggestion]:
-    modules = list(dict.fromkeys(module for model in context.models for module in model.modules()))
+    modules = distinct([module for model in context.models for module in modules_in(model)])
     in_use = any(vars(module).get("gradient_checkpointing") for module in modules)
     in_use |= any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in context.inner_frames)
     in_use |= "checkpoint_sequential" in context.names_in_code
-    layers = sum(next(module.children(), None) is None for module in modules)
+    layers = sum(not compat.own_children(module) for module in modules)
     if layers >= _MIN_LAYERS and not (in_use or context.evaluating):
         # In about sqrt(n) segments, only their inputs and one segment are held.
         saved = breakdown.activations.saved_bytes * (1 - 2 / math.sqrt(layers))

@@ -14,6 +14,7 @@ from relight.incidents.causes.catalogue import cause_of_error
 from relight.incidents.incident import Phase
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import is_script, running_frames, site_of_traceback
+from relight.torch_utils.modules import distinct, in_training_mode, parameters_in
 
 _ON_DEVICE, _ON_HOST = "gpu-out-of-memory", "host-out-of-memory"
 _EVALUATING = re.compile(r"(^|_)(eval|evaluat(e|ion)|val|valid|validat(e|ion)|predict|infer|inference)(_|$)|^test$")
@@ -57,12 +58,12 @@ def context_of(error: BaseException, loop: LoopTracker, fresh_from: int, trained
     batch = loop.batches.latest
     loop.models.search()
     trained = set(map(id, loop.models.parameters))
-    models = [model for model in loop.models.roots if not trained.isdisjoint(map(id, model.parameters()))]
+    models = [model for model in loop.models.roots if not trained.isdisjoint(map(id, parameters_in(model)))]
     return OomContext(
         on_host=cause_of(error) == _ON_HOST,
         sizes=sizes_in(str(error)),
         phase=site.phase,
-        models=list(dict.fromkeys([*models, *site.modules[-1:]])),
+        models=distinct([*models, *site.modules[-1:]]),
         outer_frames=frames[:inner],
         inner_frames=frames[inner:],
         fresh_from=fresh_from,
@@ -91,7 +92,7 @@ def _is_evaluating(modules: list[nn.Module], frames: list[FrameType], loop: Loop
     trains = [bool({"backward", "step"} & set(code.co_names)) for code in functions]
     if any(_EVALUATING.search(code.co_name) and not any(trains[depth:]) for depth, code in enumerate(functions)):
         return True
-    if any(not model.training and id(model) not in exempt for model in modules[-1:] or loop.models.roots):
+    if any(not in_training_mode(model) and id(model) not in exempt for model in modules[-1:] or loop.models.roots):
         # Transformers hands a model out in eval mode, and some are fine-tuned like that.
         calls = {name for code in functions for name in code.co_names}
         if loop.step or "eval" in calls or "backward" not in calls:

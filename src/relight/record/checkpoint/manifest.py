@@ -2,8 +2,11 @@
 
 import dataclasses
 import itertools
+import json
+import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,10 +24,12 @@ from relight.util.validate import from_json
 FORMAT = 1
 MAIN_MODEL = "model"
 POSITION = "_position"  # the entry that a `Run` resumes from
+LOOSE_TENSORS = "tensors"  # the kind of the entry for trained tensors that no other entry has
+OWNERS = "_owners"  # in that entry: each tensor's optimizer, and its place among the parameters
 MANIFEST = "checkpoint.json"
 UNFINISHED = ".unfinished-"
 
-Origin = Literal["rescue", "snapshot"]
+Origin = Literal["rescue", "snapshot", "last-good"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,7 @@ class ManifestEntry:
     crc32: int
     sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of tensors that lie in shards/
     files: dict[str, list[int]] = field(default_factory=dict)  # the size and CRC-32 of each file of another rank
+    plain: bool = False  # whether it was read without the script's own overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +63,16 @@ class Checkpoint:
     notes: list[str]
     origin: Origin
     ranks: int = 1
+    lacks_weights: bool = False  # whether a trained tensor is missing; the notes name it
 
     @property
     def files(self) -> dict[str, list[int]]:
         """The size and CRC-32 of every shard and per-rank file, by its path in the checkpoint."""
         return {relative: facts for entry in self.entries.values() for relative, facts in entry.files.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(size for name in self.entries for size, _ in self._files_of(name).values())
 
     @property
     def resumable(self) -> bool:
@@ -130,23 +141,37 @@ class CheckpointBuilder:
         self.entries[name] = ManifestEntry(**description, bytes=file.stat().st_size, crc32=crc32, files=files)
 
     def seal(
-        self, *, step: int, exact: bool, notes: list[str], origin: Origin, created: float, process: ProcessId
+        self,
+        *,
+        step: int,
+        exact: bool,
+        notes: list[str],
+        origin: Origin,
+        created: float,
+        process: ProcessId,
+        lacks_weights: bool = False,
     ) -> None:
         """Write the manifest. `created` and `process` are those of the state, whoever writes it and when."""
         header = {"format": FORMAT, "step": step, "exact": exact, "origin": origin, "created": created}
         objects = {name: vars(entry) for name, entry in self.entries.items()}
         content = {"process": vars(process), "ranks": self._ranks, "objects": objects, "notes": notes}
-        write_json(self.path / MANIFEST, header | content)
+        manifest = header | content | {"lacks_weights": lacks_weights}
+        write_json(self.path / MANIFEST, manifest | {"crc32": _checksum(manifest)})
         sync_directory(self.path)
         self._step = step
 
     def commit(self) -> Checkpoint:
-        """Rename the sealed draft to its step, with a suffix if an earlier start has saved the same step."""
-        names = itertools.chain([str(self._step)], (f"{self._step}-{number}" for number in itertools.count(2)))
-        final = next(path for name in names if not (path := self.path.with_name(name)).exists())
+        """Rename the sealed draft to its step."""
+        final = free_path(self.path.parent, self._step)
         self.path.rename(final)
         sync_directory(final.parent)
         return read_checkpoint(final)
+
+
+def free_path(checkpoints: Path, step: int) -> Path:
+    """Return the path for a new checkpoint: its step, with a suffix if the same step has been saved before."""
+    names = itertools.chain([str(step)], (f"{step}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not os.path.lexists(path := checkpoints / name))
 
 
 @contextmanager
@@ -169,7 +194,10 @@ def remove_unfinished(folder: RunFolder) -> None:
 def discard(checkpoint: Checkpoint) -> None:
     """Delete a checkpoint. It is renamed first, so that a kill leaves no half checkpoint for a reader to find."""
     with suppress(OSError):
-        shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_name(UNFINISHED + checkpoint.path.name)))
+        if (path := checkpoint.path).is_symlink():  # It lies in a temporary folder.
+            path = path.resolve()
+            checkpoint.path.unlink()
+        shutil.rmtree(path.rename(path.with_name(UNFINISHED + path.name)))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -179,6 +207,8 @@ def is_checkpoint(path: Path) -> bool:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read the manifest and check the files' sizes; `Checkpoint.verify` checks their content. Raises RecordError."""
     manifest = read_versioned_json(path / MANIFEST, FORMAT)
+    if "crc32" in manifest and manifest.pop("crc32") != _checksum(manifest):  # The first release wrote none.
+        raise RecordError(f"{display_path(path / MANIFEST)} is damaged: its checksum does not match")
     try:
         checkpoint = Checkpoint(
             path=path,
@@ -190,6 +220,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             notes=from_json(list[str], manifest["notes"]),
             origin=manifest.get("origin", "rescue"),
             ranks=max(1, int(manifest.get("ranks", 1))),
+            lacks_weights=bool(manifest.get("lacks_weights")),
         )
         sizes = {file: size for name in checkpoint.entries for file, (size, _) in checkpoint._files_of(name).items()}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -209,6 +240,10 @@ def list_checkpoints(folder: RunFolder) -> tuple[list[Checkpoint], list[str]]:
         except RecordError as error:
             problems.append(str(error))
     return sorted(whole, key=lambda checkpoint: checkpoint.created, reverse=True), problems
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _size(file: Path) -> int | None:

@@ -4,10 +4,18 @@ import functools
 import os
 
 from relight.record.checkpoint import manifest
-from relight.record.checkpoint.manifest import Checkpoint, SaveResult, discard, draft_checkpoint, list_checkpoints
+from relight.record.checkpoint.manifest import (
+    Checkpoint,
+    Origin,
+    SaveResult,
+    discard,
+    draft_checkpoint,
+    list_checkpoints,
+)
+from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints, write_wherever_it_fits
 from relight.record.checkpoint.safetensors import StoredTensor, chunks_of
 from relight.record.checkpoint.shards import RankPart, publish
-from relight.record.events.reader import read_run_state, run_state_if_readable
+from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory, Slot
@@ -15,7 +23,7 @@ from relight.util.errors import RecordError, reason
 from relight.util.process import ProcessId
 
 _SAVE_EVERY_S = 120.0
-_SNAPSHOTS_KEPT = 2
+_KEPT = 2
 
 
 def save_every_s() -> float:
@@ -23,13 +31,16 @@ def save_every_s() -> float:
     return float(os.environ.get("_RELIGHT_SAVE_EVERY_S", _SAVE_EVERY_S))  # Tests cannot wait for minutes.
 
 
-def persist(memory: SharedMemory, folder: RunFolder) -> Checkpoint | None:
+def persist(
+    memory: SharedMemory, folder: RunFolder, *, periodic: bool = False, origin: Origin = "snapshot"
+) -> Checkpoint | None:
     """Write the newest snapshot to disk, and return its checkpoint. Raises RecordError.
 
-    Returns None if no snapshot is worth keeping, or if other ranks have yet to write their parts.
+    Returns None if no snapshot is worth keeping, or if other ranks have yet to write their parts. A `periodic`
+    checkpoint is written only if it leaves the script room for its own.
     """
     with memory.newest() as slot:
-        return _write(slot, folder) if slot else None
+        return _write(slot, folder, periodic=periodic, origin=origin) if slot else None
 
 
 def persist_wanted(memory: SharedMemory, folder: RunFolder) -> None:
@@ -39,7 +50,7 @@ def persist_wanted(memory: SharedMemory, folder: RunFolder) -> None:
             with slot.held() as valid:
                 try:
                     if valid and slot.disk is PersistState.WANTED:
-                        _write(slot, folder)
+                        _write(slot, folder, periodic=True)
                 except RecordError:
                     slot.note_written()  # Or it would be tried without pause.
                     raise
@@ -56,24 +67,33 @@ def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
                 return
 
 
-def _write(slot: Slot, folder: RunFolder) -> Checkpoint | None:
+def _write(slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Origin = "snapshot") -> Checkpoint | None:
     snapshot = slot.manifest()
     step, part = snapshot["step"], RankPart(**snapshot.pop("part")) if "part" in snapshot else None
+    objects, process = snapshot.pop("objects"), ProcessId(**snapshot.pop("process"))
     on_disk, _ = list_checkpoints(folder)
     if part and slot.disk is PersistState.WRITTEN:
         return next((joined for joined in own_checkpoints(folder) if joined.step >= step and joined.ranks > 1), None)
-    if written := [checkpoint for checkpoint in on_disk if checkpoint.created == snapshot["created"]]:
+    written = [checkpoint for checkpoint in on_disk if checkpoint.created == snapshot["created"]]
+    if written := [checkpoint for checkpoint in written if origin in ("snapshot", checkpoint.origin)]:
         return written[0]
     if on_disk and not step:  # Untrained weights must not hide an earlier run's.
         slot.note_written()
         return None
+
+    def write(target: RunFolder) -> Checkpoint | None:
+        with draft_checkpoint(target, part.rank if part else 0) as draft:
+            for name, description in objects.items():
+                tensors = {key: _stored(slot, *layout) for key, layout in description["tensors"].items()}
+                draft.add(name, tensors, **{key: value for key, value in description.items() if key != "tensors"})
+            draft.seal(process=process, origin=origin, **snapshot)
+            return publish(draft, part)
+
+    if periodic:
+        is_sharded = any("sharded" in description for description in objects.values())
+        make_room_beside_script(folder, slot.size * (part.size if part and is_sharded else 1))
     try:
-        with draft_checkpoint(folder, part.rank if part else 0) as draft:
-            for name, description in snapshot.pop("objects").items():
-                tensors = {key: _stored(slot, *layout) for key, layout in description.pop("tensors").items()}
-                draft.add(name, tensors, **description)
-            draft.seal(process=ProcessId(**snapshot.pop("process")), origin="snapshot", **snapshot)
-            checkpoint = publish(draft, part)
+        checkpoint = write(folder) if periodic or part else write_wherever_it_fits(folder, write)
     except OSError as error:
         raise RecordError(f"the snapshot of step {step} could not be written: {reason(error)}.") from error
     slot.note_written()
@@ -83,12 +103,13 @@ def _write(slot: Slot, folder: RunFolder) -> Checkpoint | None:
 
 
 def prune(folder: RunFolder) -> None:
-    """Keep this run's last two snapshots, and whatever is newer than the older of them."""
+    """Keep this run's last two snapshots, whatever is newer than the older of them, and its last two good states."""
     own = own_checkpoints(folder)
+    good = [checkpoint for checkpoint in own if checkpoint.origin == "last-good"]
     snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
-    if len(snapshots) >= _SNAPSHOTS_KEPT:
-        for checkpoint in own[own.index(snapshots[_SNAPSHOTS_KEPT - 1]) + 1 :]:
-            discard(checkpoint)
+    older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
+    for checkpoint in (*good[_KEPT:], *(checkpoint for checkpoint in older if checkpoint not in good)):
+        discard(checkpoint)
 
 
 def finalize_checkpoints(memory: SharedMemory, events: EventWriter, *, in_step: bool = False) -> SaveResult:
@@ -115,20 +136,20 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
         for checkpoint in own_checkpoints(folder) if group is None or group.outcome else ():
             if checkpoint.origin == "snapshot":
                 discard(checkpoint)
-    elif run_state.resumable or not any(checkpoint.origin == "rescue" for checkpoint in own_checkpoints(folder)):
+    elif run_state.resumable or not _is_rescued(memory, folder):
         if group and outcome != "finished" and not in_step:
             _persist_until_complete(memory, folder)
         else:
             persist(memory, folder)
 
 
-def own_checkpoints(folder: RunFolder) -> list[Checkpoint]:
-    """Return this run's checkpoints, newest first, without those of earlier runs that it did not resume."""
-    started = run_state_if_readable(folder).started
-    return [checkpoint for checkpoint in list_checkpoints(folder)[0] if started and checkpoint.created >= started]
+def _is_rescued(memory: SharedMemory, folder: RunFolder) -> bool:
+    """Return whether a rescue has the last snapshot's state, or a later one. A script may train on after a rescue."""
+    rescues = [checkpoint for checkpoint in own_checkpoints(folder) if checkpoint.origin == "rescue"]
+    with memory.newest() as slot:
+        return bool(rescues) and not (slot and slot.manifest()["step"] > rescues[0].step)
 
 
 def _stored(slot: Slot, dtype: str, shape: list[int], item_bytes: int, offset: int, total_bytes: int) -> StoredTensor:
-    # Not through a mapping: closing one would drop this process's lock on the slot.
     read = functools.partial(chunks_of, slot.descriptor, offset, total_bytes)
     return StoredTensor(dtype=dtype, shape=tuple(shape), item_bytes=item_bytes, total_bytes=total_bytes, read=read)

@@ -92,7 +92,13 @@ def _join(parts: Sequence[Checkpoint], checkpoints: Path) -> Checkpoint:
         exact = all(part.exact for part in parts) and len(draft.entries) == len(names)
         notes = list(dict.fromkeys(note for part in parts for note in part.notes))
         draft.seal(
-            step=first.step, exact=exact, notes=notes, origin=first.origin, created=first.created, process=first.process
+            step=first.step,
+            exact=exact,
+            notes=notes,
+            origin=first.origin,
+            created=first.created,
+            process=first.process,
+            lacks_weights=any(part.lacks_weights for part in parts),
         )
         return draft.commit()
 

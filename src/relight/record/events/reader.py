@@ -25,7 +25,7 @@ _LATEST_TIME = 1e11
 _FIELD_TYPES = {
     **dict.fromkeys(("text", "why", "policy", "outcome"), str),
     **dict.fromkeys(("rank", "size", "port", "step"), int),
-    **dict.fromkeys(("exit_code", "dropping", "steps", "batch"), int | None),
+    **dict.fromkeys(("exit_code", "dropping", "steps", "batch", "crc32"), int | None),
     "type": str | None,
     "time": float,
 }
@@ -38,6 +38,7 @@ class RunState:
     """The latest start in a run folder and what followed it, with the earlier starts that it resumed."""
 
     program: Program | None = None
+    script_crc32: int | None = None
     started: float = 0.0
     steps: int | None = None
     processes: list[ProcessId] = field(default_factory=list)
@@ -143,7 +144,13 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
             _infer_root(run_state)
             program, first = Program.from_record(event), from_json(ProcessId, event["process"])
             earlier = run_state if run_state.program else None
-            return RunState(program=program, started=event["time"], processes=[first], earlier=earlier)
+            return RunState(
+                program=program,
+                script_crc32=event.get("crc32"),
+                started=event["time"],
+                processes=[first],
+                earlier=earlier,
+            )
         case "queued":
             run_state.queued = True
         case "group":

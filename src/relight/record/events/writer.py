@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from relight.incidents.incident import Incident, Outcome
@@ -12,11 +13,12 @@ from relight.record.config import Program
 from relight.record.folder import RunFolder
 from relight.record.rank_info import RankInfo
 from relight.util.console import say
+from relight.util.descriptors import Descriptor
 from relight.util.errors import reason
-from relight.util.files import display_path, open_private, read_json
+from relight.util.files import display_path, open_private, read_json, read_tail, replace_file
 from relight.util.locks import lock
 from relight.util.process import ProcessId
-from relight.util.secrets import known_secrets, scrubbed_fields
+from relight.util.secrets import known_secrets, scrubbed, scrubbed_fields
 from relight.util.validate import from_json
 
 _LOCK_WAIT_S = 2.0
@@ -33,7 +35,8 @@ class EventWriter:
         self.rank = rank_info.rank if rank_info else 0
         self.ranks = rank_info.size if rank_info else 1
         self.attempt_name = rank_info.attempt_name if rank_info else ""
-        self._progress_descriptor: int | None = None
+        self._progress: Descriptor | None = None
+        self._log: Descriptor | None = None  # It can still be read after the script has deleted the file.
         self._complained = False
 
     def queued(self) -> None:
@@ -41,12 +44,14 @@ class EventWriter:
         self._append("queued")
 
     def started(self, program: Program) -> None:
-        self._append("start", **program.to_record(), process=vars(ProcessId.current()))
+        self._append("start", **program.to_record(), process=vars(ProcessId.current()), crc32=program.checksum())
+        self._hold_log()
         self.stepped(0)
 
     def joined(self, process: ProcessId) -> None:
         """Record a process of the run, which counts as live for as long as that process is."""
         self._append("join", process=vars(process))
+        self._hold_log()
 
     def group_started(self, launch: str, attempt: int, size: int, *, supervised: bool) -> None:
         """Record the start of an attempt with several ranks."""
@@ -85,9 +90,22 @@ class EventWriter:
             self.folder = folder
 
     def close(self) -> None:
-        if self._progress_descriptor is not None:
-            os.close(self._progress_descriptor)
-        self._progress_descriptor = None
+        for file in filter(None, (self._progress, self._log)):
+            file.close()
+        self._progress = self._log = None
+
+    def repair_folder(self) -> None:
+        """Put the header and the events back if the script has emptied the folder, as an --overwrite option does."""
+        if self._log is None or self.folder.header.exists():
+            return
+        with suppress(OSError):
+            descriptor = self._log.fileno()
+            status = os.fstat(descriptor)
+            self.folder.write_header()  # It raises for all but the first of several processes.
+            if not status.st_nlink:
+                since = read_tail(self.folder.events, sys.maxsize)
+                replace_file(self.folder.events, os.pread(descriptor, status.st_size, 0) + since)
+        self._hold_log()
 
     def incident(self, incident: Incident) -> None:
         self._append("incident", incident=_recordable(incident))
@@ -97,10 +115,10 @@ class EventWriter:
         self._append("echo", incident=_recordable(incident) | {"rank": self.rank})
 
     def noted(self, text: str) -> None:
-        self._append("note", text=text)
+        self._append("note", text=scrubbed(text, known_secrets(sys.argv)))
 
     def not_saved(self, why: str) -> None:
-        self._append("not-saved", why=why)
+        self._append("not-saved", why=scrubbed(why, known_secrets(sys.argv)))
 
     def ended(
         self, outcome: Outcome, exit_code: int | None, *, batch: int | None = None, aborted: bool = False
@@ -118,16 +136,26 @@ class EventWriter:
     def stepped(self, steps: int) -> None:
         """Record the step count with one write in place, which is cheap and stays whole after a SIGKILL."""
         try:
-            if self._progress_descriptor is None:
-                path = self.folder.rank_progress(self.rank)
-                if self.rank:
-                    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._progress_descriptor = open_private(path, os.O_WRONLY)
-            os.pwrite(self._progress_descriptor, b'{"steps": %19d}\n' % steps, 0)
+            self._progress = self._progress or Descriptor(self._open_progress(), self._open_progress, follow_name=True)
+            os.pwrite(self._progress.fileno(), b'{"steps": %19d}\n' % steps, 0)
         except OSError as error:
             self._complain(error)
 
+    def _open_progress(self) -> int:
+        self.repair_folder()
+        path = self.folder.rank_progress(self.rank)
+        if self.rank:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return open_private(path, os.O_WRONLY)
+
+    def _hold_log(self) -> None:
+        if self._log:
+            self._log.close()
+        with suppress(OSError):
+            self._log = Descriptor(os.open(self.folder.events, os.O_RDONLY))
+
     def _append(self, event: str, **fields: Any) -> None:
+        self.repair_folder()
         fields |= {"rank": self.rank} if self.rank_info else {}
         line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
         try:

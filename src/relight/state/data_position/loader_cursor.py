@@ -16,6 +16,7 @@ from relight.state.serialize.objects import load_state, state_of
 from relight.torch_utils import compat
 from relight.torch_utils.tree import leaves_of
 from relight.util.console import say
+from relight.util.format import counted
 
 _MAX_INTERLEAVINGS = 500
 _FINGERPRINT_VALUES = 16
@@ -55,6 +56,14 @@ class LoaderCursor:
             return len(self.loader) if isinstance(self.loader, Sized) and not is_stream else None
         except TypeError:
             return None
+
+    @property
+    def size_in_words(self) -> str | None:
+        if (length := self.length) is None:
+            return None
+        dataset = getattr(self.loader, "dataset", None)
+        samples = f"{counted(len(dataset), 'sample')} in " if isinstance(dataset, Sized) else ""
+        return f"{samples}{length} {'batch' if length == 1 else 'batches'}"
 
     def open(self) -> None:
         """Start the pass, and note the random state that it starts from."""

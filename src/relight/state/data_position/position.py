@@ -14,6 +14,7 @@ from relight.state.serialize.objects import load_state, state_of
 from relight.state.serialize.rng import global_randomness, is_generator, set_global_randomness
 
 _EPOCH_START = -1
+_MAX_SIZES = 16  # A script with a loop of its own has all its passes in one epoch.
 
 
 class DataPosition:
@@ -38,6 +39,8 @@ class DataPosition:
         self._generator_states: dict[str, list[Any]] = {}
         self._to_restore: dict[str, list[Any]] = {}
         self._restored: list[Any] = []
+        self._sizes: dict[int, str | None] = {}  # of the data of each pass in an epoch, in words
+        self._saved_sizes: dict[int, str | None] = {}
 
     @property
     def resuming(self) -> bool:
@@ -90,6 +93,12 @@ class DataPosition:
             return False
         return True
 
+    def size_change(self, cursor: LoaderCursor) -> str | None:
+        """Note the size of this pass's data, and say once if it was another before the resume."""
+        size, before = cursor.size_in_words, self._saved_sizes.pop(self._pass, None)
+        self._sizes = {number: old for number, old in self._sizes.items() if number < _MAX_SIZES} | {self._pass: size}
+        return f"the data's length is {size}, and was {before}" if size and before and size != before else None
+
     def leave_pass(self, cursor: LoaderCursor, line: str) -> None:
         """Keep the random state after a pass, for a later resume that leaves this pass out."""
         with contextlib.suppress(Exception):  # It may be a device fault that ends the pass.
@@ -127,6 +136,7 @@ class DataPosition:
             "random_at_epoch": self._random_at_epoch,
             "random_after_pass": self._random_after_pass,
             "generators": self._generator_states,
+            "sizes": self._sizes,
         }
 
     def _randomness(self) -> dict[str, Any]:
@@ -139,7 +149,8 @@ class DataPosition:
 
     def set_resume_target(self, record: dict[str, Any]) -> None:
         """Begin a resume towards the position in a `record`."""
-        self.target = record
+        self.target, self._saved_sizes = record, dict(record.get("sizes", {}))
+        self._sizes = dict(self._saved_sizes)
         self._to_restore, self._generator_states = dict(record["generators"]), dict(record["generators"])
 
     def skip_to_target(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from relight.loop.models import ModelRegistry
 from relight.state.distributed.rank_ownership import world_wide_ddp
 from relight.torch_utils import dist_compat, distributed
+from relight.torch_utils.modules import named_parameters_in
 
 
 class DdpBucketOrder:
@@ -49,7 +50,9 @@ class DdpBucketOrder:
             found = world_wide_ddp(self._models)
             found = [ddp for ddp in found if not (ddp.find_unused_parameters or ddp.static_graph)]
             # The search's order differs from process to process.
-            self._parallels = sorted(found, key=lambda ddp: [(name, one.shape) for name, one in ddp.named_parameters()])
+            self._parallels = sorted(
+                found, key=lambda ddp: [(name, one.shape) for name, one in named_parameters_in(ddp)]
+            )
         for parallel in self._parallels:
             order: dict[int, None] = {}
             self._orders.append(order)

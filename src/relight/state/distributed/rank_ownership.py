@@ -14,7 +14,7 @@ from relight.record.rank_info import RankInfo
 from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.sharding import is_split
 from relight.torch_utils import dist_compat, distributed
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.errors import RecordError
 
 
@@ -49,7 +49,7 @@ def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> lis
 
 def world_wide_ddp(models: ModelRegistry) -> list[DistributedDataParallel]:
     """Return the DDP models that span all ranks, less those with a communication hook, whose replicas may differ."""
-    modules = (module for root in models.roots for module in root.modules())
+    modules = (module for root in models.roots for module in modules_in(root))
     found = (module for module in modules if isinstance(module, DistributedDataParallel))
     size = distributed.world_size()
     return [ddp for ddp in found if ddp.process_group.size() == size and not dist_compat.has_comm_hook(ddp)]
@@ -58,4 +58,4 @@ def world_wide_ddp(models: ModelRegistry) -> list[DistributedDataParallel]:
 def _parameters(obj: object) -> list[Tensor]:
     if isinstance(obj, Optimizer):
         return parameters_of(obj)
-    return list(obj.parameters()) if isinstance(obj, nn.Module) else []
+    return parameters_in(obj) if isinstance(obj, nn.Module) else []

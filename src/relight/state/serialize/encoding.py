@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
-from relight.state.serialize.tensors import why_unstorable
-from relight.torch_utils.compat import local_part
+from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
+from relight.torch_utils.compat import address_of, plain_values
+from relight.torch_utils.modules import joined
 
 
 @dataclass
@@ -28,9 +29,12 @@ class Encoded:
     distributed: dict[str, Tensor] = field(default_factory=dict)  # the DTensors; `tensors` has this rank's shards
     sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of those that are split
     offsets: dict[str, list[int]] = field(default_factory=dict)  # where this rank's shards lie in the whole
+    addresses: set[tuple[int, int]] = field(default_factory=set)  # of the script's tensors whose values are in it
+    is_whole: bool = True  # whether all that was left out is code, which training does not change
 
 
 _LEFT_OUT = {"$missing": None}
+_MAX_DENSE_BYTES = 16 << 20  # A larger sparse tensor is saved as indices and values.
 
 
 def encode(state: Any) -> Encoded:
@@ -44,7 +48,7 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
     """Return the JSON for the value at `path`, and add its tensors to `into`."""
 
     def items(values: Any) -> list[Any]:
-        return [_encode(item, _join(path, index), into) for index, item in enumerate(values)]
+        return [_encode(item, joined(path, index), into) for index, item in enumerate(values)]
 
     if type(value) is Tensor:  # the commonest case, and quicker than isinstance
         return _encode_tensor(value, path, into)
@@ -59,11 +63,11 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
     if isinstance(value, Tensor):
         return _encode_tensor(value, path, into)
     if isinstance(value, Mapping):
-        pairs = [(key, _encode(item, _join(path, key), into)) for key, item in value.items()]
+        pairs = [(key, _encode(item, joined(path, key), into)) for key, item in value.items()]
         if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
             return dict(pairs)
         tag = "$counter" if isinstance(value, Counter) else "$dict"
-        return {tag: [[_encode(key, _join(path, "key"), into), subtree] for key, subtree in pairs]}
+        return {tag: [[_encode(key, joined(path, "key"), into), subtree] for key, subtree in pairs]}
     if isinstance(value, list):
         return items(value)
     if isinstance(value, deque):
@@ -77,20 +81,30 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
     if isinstance(value, (torch.device, PurePath)):
         return {"$device" if isinstance(value, torch.device) else "$path": str(value)}
     into.left_out.append(f"{path} (a {type(value).__name__})")
+    into.is_whole &= callable(value) and not isinstance(value, torch.nn.Module)
     return _LEFT_OUT
 
 
 def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
     if type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor):  # There is nothing to lose yet.
         return _LEFT_OUT
-    local = local_part(tensor) if is_distributed(tensor) else tensor
+    local = plain_values(tensor)
+    if local.is_complex() and local.dtype not in SAFETENSORS_DTYPES and not is_distributed(tensor):
+        into.addresses.add(address_of(local))
+        return {"$complex": _encode_tensor(torch.view_as_real(local.resolve_conj()), f"{path}.as_real", into)}
     if why := "it is a partial sum" if is_partial(tensor) else why_unstorable(local):
         into.left_out.append(f"{path} ({why})")
+        into.is_whole = False
         return _LEFT_OUT
+    into.addresses.add(address_of(local))
+    if local.layout != torch.strided and local.numel() * local.itemsize > _MAX_DENSE_BYTES:
+        sparse = local.detach().to_sparse_coo().coalesce()
+        parts = {"indices": sparse.indices(), "values": sparse.values(), "size": list(sparse.shape)}
+        return {"$coo": _encode(parts, path, into)}
     name = path or "tensor"
     while name in into.tensors or name in into.sharded or name == "__metadata__":
         name += "_"
-    if local is not tensor:
+    if is_distributed(tensor):
         into.distributed[name] = tensor
     if is_split(tensor):
         into.sharded[name] = list(tensor.shape)
@@ -102,10 +116,6 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         return {"$sparse": [name, tensor.sparse_dim()]}
     into.tensors[name] = local.detach()
     return {"$tensor": name}
-
-
-def _join(path: str, key: object) -> str:
-    return f"{path}.{key}" if path else str(key)
 
 
 def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
@@ -126,7 +136,11 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
         case {"$tensor": name}:
             return tensor(name)
         case {"$sparse": [name, sparse_dims]}:
-            return tensor(name).to_sparse(sparse_dims)
+            return _laid_out_like(present, tensor(name).to_sparse(sparse_dims))
+        case {"$coo": parts}:
+            return _laid_out_like(present, torch.sparse_coo_tensor(**decode(parts, tensor), check_invariants=True))
+        case {"$complex": as_real}:
+            return torch.view_as_complex(decode(as_real, tensor))
         case {"$dict": pairs} | {"$counter": pairs}:
             decoded = {(key := decode(raw, tensor)): at(key, subtree) for raw, subtree in pairs}
             return Counter(decoded) if "$counter" in tree else _like(present, decoded)
@@ -159,6 +173,11 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
 def _like(present: Any, decoded: dict[Any, Any]) -> dict[Any, Any]:
     """Return `decoded` as a defaultdict if it replaces one, since a default factory cannot be saved."""
     return defaultdict(present.default_factory, decoded) if isinstance(present, defaultdict) else decoded
+
+
+def _laid_out_like(present: Any, sparse: Tensor) -> Tensor:
+    is_compressed = isinstance(present, Tensor) and present.layout in (torch.sparse_csr, torch.sparse_csc)
+    return sparse.to_sparse(layout=present.layout) if is_compressed else sparse
 
 
 def _member(container: Any, key: Any) -> Any:

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relight.state.serialize.encoding import encode
+from relight.state.serialize.encoding import Encoded, encode
+from relight.state.serialize.plain import load_plain_state, plain_state
 from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
-from relight.torch_utils.distributed import is_fully_sharded
-from relight.torch_utils.modules import unwrap, unwrap_optimizer, unwrapped_path, wrapped_attribute
+from relight.torch_utils.distributed import FSDP1, is_fully_sharded
+from relight.torch_utils.modules import modules_in, unwrap, unwrap_optimizer, unwrapped_path, wrapped_attribute
 from relight.util.errors import RecordError
 from relight.util.format import listed
 
@@ -24,6 +25,23 @@ class NamedObject:
     obj: Any
     variable: str | None = None
     kept_elsewhere: frozenset[int] = frozenset()  # the addresses of tensors that another rank saves
+    plain: bool = False  # whether it is read without the script's own overrides
+    only_checked: bool = False  # an optimizer that a `Run` was not given: what it has changed is named as missing
+
+
+@dataclass(frozen=True)
+class Described:
+    """An object as a checkpoint holds it."""
+
+    named: NamedObject
+    fields: dict[str, Any]  # of its entry
+    tensors: dict[str, Tensor]
+    encoded: Encoded
+
+    @property
+    def notes(self) -> list[str]:
+        left_out = self.encoded.left_out
+        return [f"Left out of {self.named.name}: {listed(left_out)}."] if left_out else []
 
 
 def kind_of(obj: object) -> str:
@@ -42,48 +60,58 @@ def type_of(obj: object) -> str:
     return str(vars(cls).get("_relight_type_tag", cls.__name__))
 
 
-def state_of(obj: Any) -> Any:
+def state_of(obj: Any, *, plain: bool = False) -> Any:
     """Return an object's state. A model's keys are those of the bare model, however it or its parts are wrapped."""
     if is_generator(obj):
         return generator_state(obj)
     if not isinstance(obj, nn.Module):
-        return obj.state_dict() if _has_state_dict(obj) else obj
-    modules = list(unwrap(obj).modules())
-    if any(map(is_fully_sharded, modules)):  # Its state_dict() waits for every other rank.
-        raise RecordError("it is sharded by FullyShardedDataParallel, and only fully_shard (FSDP2) can be saved")
-    state = modules[0].state_dict()
-    if any(map(wrapped_attribute, modules)):
-        return {unwrapped_path(modules[0], key): value for key, value in state.items()}
+        return plain_state(obj) if plain else obj.state_dict() if _has_state_dict(obj) else obj
+    model, *parts = modules_in(unwrap(obj))
+    if any(map(is_fully_sharded, (model, *parts))):  # Its state_dict() waits for every other rank.
+        raise RecordError(FSDP1)
+    state = plain_state(model) if plain else model.state_dict()
+    if any(map(wrapped_attribute, parts)):
+        return {unwrapped_path(model, key): value for key, value in state.items()}
     return state
 
 
-def load_state(obj: Any, state: Any) -> None:
+def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     """Put back what `state_of` returned."""
     if isinstance(obj, nn.Module):
-        model = unwrap(obj)
-        model.load_state_dict({key: state[unwrapped_path(model, key)] for key in model.state_dict()})
+        obj = unwrap(obj)
+        state = {key: state[unwrapped_path(obj, key)] for key in (plain_state(obj) if plain else obj.state_dict())}
+    if plain:
+        load_plain_state(obj, state)
     elif is_generator(obj):
         set_generator_state(obj, state)
     elif _has_state_dict(obj):
         obj.load_state_dict(state)
-    else:
-        obj.update(state)
+    else:  # A trained tensor is loaded in place, since an optimizer holds it too.
+        for key, value in state.items():
+            if _is_parameter(present := obj.get(key)) and isinstance(value, Tensor) and present.shape == value.shape:
+                present.detach().copy_(value)
+            else:
+                obj[key] = value
 
 
-def describe(named: NamedObject) -> tuple[dict[str, Any], dict[str, Tensor], list[str]]:
-    """Return the fields of an object's checkpoint entry, its tensors, and a note if anything was left out."""
-    encoded = encode(state_of(named.obj))
+def describe(named: NamedObject) -> Described:
+    """Return an object's entry and its tensors. Raises whatever reading its state does."""
+    encoded = encode(state_of(named.obj, plain=named.plain))
     if encoded.left_out and not encoded.tensors and not encoded.sharded and isinstance(named.obj, nn.Module):
         raise RecordError(encoded.left_out[0])
     fields: dict[str, Any] = {"kind": kind_of(named.obj), "type": type_of(named.obj), "variable": named.variable}
+    fields |= {"plain": True} if named.plain else {}
     if exports := exports_of(named.name, named.obj, encoded.tensors):
         fields["exports"] = exports
-    notes = [f"Left out of {named.name}: {listed(encoded.left_out)}."] if encoded.left_out else []
     shards = {"sharded": encoded.sharded, "offsets": encoded.offsets} if encoded.sharded else {}
     tensors = encoded.tensors
     if named.kept_elsewhere:
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.data_ptr() not in named.kept_elsewhere}
-    return {**fields, **shards, "state": encoded.tree}, tensors, notes
+    return Described(named, {**fields, **shards, "state": encoded.tree}, tensors, encoded)
+
+
+def _is_parameter(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
 def check_stateful(objects: Mapping[str, Any], caller: str) -> None:

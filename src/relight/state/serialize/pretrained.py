@@ -4,7 +4,6 @@ import copy
 import json
 import re
 import sys
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,13 +11,14 @@ from torch import Tensor, nn
 
 from relight.record.checkpoint.exports import ADAPTER_CONFIG, CONFIG, Exports
 from relight.record.checkpoint.manifest import MAIN_MODEL
-from relight.torch_utils.modules import unwrap, unwrapped_path
+from relight.torch_utils import compat
+from relight.torch_utils.modules import joined, parameters_in, unwrap, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
+from relight.util.weak import WeakMap
 
 _warn_once = WarnOnce("Preparing the files for from_pretrained")
 # Asking PEFT takes long enough to matter in every snapshot.
-_adapter_keys: weakref.WeakKeyDictionary[nn.Module, tuple[object, dict[str, dict[str, str]]]]
-_adapter_keys = weakref.WeakKeyDictionary()
+_adapter_keys: WeakMap[nn.Module, tuple[object, dict[str, dict[str, str]]]] = WeakMap()
 
 
 def exports_of(name: str, obj: object, tensors: Mapping[str, Tensor]) -> Exports:
@@ -34,7 +34,7 @@ def exports_of(name: str, obj: object, tensors: Mapping[str, Tensor]) -> Exports
             for path, model in _pretrained_parts(root, ""):
                 path = path and unwrapped_path(root, path)
                 is_main = name == MAIN_MODEL and not path
-                if is_main or any(parameter.requires_grad for parameter in model.parameters()):
+                if is_main or any(parameter.requires_grad for parameter in parameters_in(model)):
                     prefix = f"{path}." if path else ""
                     keys = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix)}
                     files = _files_of(model, keys, tensors, is_main=is_main)
@@ -48,8 +48,8 @@ def _pretrained_parts(module: nn.Module, path: str) -> Iterator[tuple[str, Any]]
     if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel) or _is_peft_model(module):
         yield path, module
     else:
-        for name, child in module.named_children():
-            yield from _pretrained_parts(child, f"{path}.{name}" if path else name)
+        for name, child in compat.own_children(module):
+            yield from _pretrained_parts(child, joined(path, name))
 
 
 def _is_peft_model(module: nn.Module) -> bool:
@@ -72,7 +72,7 @@ def _files_of(model: Any, keys: dict[str, str], tensors: Mapping[str, Tensor], *
 def _adapter_files(model: Any, keys: dict[str, str], tensors: Mapping[str, Tensor]) -> Exports:
     """Return the weights and the config of each adapter, laid out as PEFT's `save_pretrained` does."""
     signature = [(key, tensors[key].shape) for key in keys.values()]
-    if _adapter_keys.get(model, (None,))[0] != signature:
+    if model not in _adapter_keys or _adapter_keys[model][0] != signature:
         found = {name: _keys_of_adapter(model, name, keys, tensors) for name in model.peft_config}
         _adapter_keys[model] = signature, found
     files: Exports = {}

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.record.checkpoint.safetensors import open_tensor_file
+from relight.state.serialize.tensors import load_file
 from relight.torch_utils import compat, dist_compat
 from relight.torch_utils.modules import parameters_of
 

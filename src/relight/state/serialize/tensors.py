@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from relight.record.checkpoint.safetensors import StoredTensor
-from relight.torch_utils.compat import is_wrapper_subclass
+from relight.torch_utils.compat import is_fake, is_wrapper_subclass
 
 SAFETENSORS_DTYPES = {
     torch.bool: "BOOL",
@@ -31,7 +33,7 @@ SAFETENSORS_DTYPES = {
 
 def why_unstorable(tensor: Tensor) -> str | None:
     """Return why safetensors cannot hold this tensor, or None if it can."""
-    if tensor.is_meta:
+    if tensor.is_meta or is_fake(tensor):
         return "it has no values yet"
     if (type(tensor) is not Tensor and is_wrapper_subclass(tensor)) or tensor.is_nested:
         return f"a {type(tensor).__name__}"
@@ -48,6 +50,12 @@ def stored(tensor: Tensor, inspect: Callable[[Tensor], None] = lambda _: None) -
 
     dtype, shape = SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)
     return StoredTensor(dtype=dtype, shape=shape, item_bytes=tensor.itemsize, total_bytes=tensor.nbytes, read=read)
+
+
+def load_file(path: Path) -> dict[str, Tensor]:
+    """Map a file's tensors. `safetensors.torch` is not used: the script may be in the middle of importing it."""
+    with safe_open(path, framework="pt", device="cpu") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
 
 def tensor_to_bytes(tensor: Tensor) -> bytes:

@@ -67,6 +67,16 @@ class SlotWriter:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._unlock_pages: Callable[[], object] | None = None
         self._staging: dict[int, Tensor] = {}
+        self._reserved_bytes = 0
+
+    @property
+    def was_emptied(self) -> bool:
+        """Whether the checkpoint writer has given the slot's memory back, because it was running short."""
+        return self.slot.size < self._reserved_bytes
+
+    @property
+    def is_page_locked(self) -> bool:
+        return self._unlock_pages is not None
 
     @torch.inference_mode(False)  # Views made in that mode could never be written outside it.
     def arrange(self, layout: SlotLayout, tensors: Sequence[Tensor]) -> None:
@@ -74,8 +84,9 @@ class SlotWriter:
         if layout is self._layout:
             return
         if layout.size > self._memory.numel():
-            self._unmap()
+            self.unmap()
             self._memory = torch.frombuffer(self.slot.reserve(layout.size), dtype=torch.uint8)
+            self._reserved_bytes = layout.size
         self._layout = SlotLayout([])  # in case the rest fails halfway
         self._views = {index: view_of(self._memory, location) for index, location in layout.locations.items()}
         on_device = {index: tensor for index, tensor in enumerate(tensors) if not tensor.is_cpu}
@@ -103,10 +114,11 @@ class SlotWriter:
 
     def release(self) -> None:
         """Give the slot's memory back to the system."""
-        self._unmap()
+        self.unmap()
         self.slot.release_memory()
 
-    def _unmap(self) -> None:
+    def unmap(self) -> None:
+        """Give the address space back. The snapshot stays in the slot."""
         if self._unlock_pages:
             self._unlock_pages()
         self._unlock_pages, self._layout, self._views = None, SlotLayout([]), {}

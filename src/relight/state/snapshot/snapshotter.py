@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import resource
 import threading
 import time
 from collections import deque
@@ -15,18 +16,20 @@ from torch import Tensor
 
 from relight.record.checkpoint.shards import RankPart
 from relight.record.shm import PersistState, SharedMemory
-from relight.state.serialize.objects import NamedObject
+from relight.state.inventory import Inventory, State
 from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
 from relight.state.snapshot.tensor_index import TensorIndex
 from relight.torch_utils import compat
 from relight.torch_utils.warn_once import WarnOnce
+from relight.util import cgroup
 from relight.util.cgroup import free_host_memory
 from relight.util.console import say
 from relight.util.errors import reason
-from relight.util.format import format_bytes
+from relight.util.format import format_bytes, listed
 from relight.util.process import ProcessId
 
 _SHARE_OF_FREE_MEMORY = 0.5
+_SHARE_OF_A_CGROUP = 1 / 3  # Its limit was chosen for the script, and is enforced by a kill.
 _COSTS_KEPT = 3
 _MAX_INLINE_CHECK_BYTES = 16 << 20  # A larger copy is checked in a thread.
 
@@ -48,10 +51,11 @@ class _PendingCopy:
 class Snapshotter:
     """Copies the state into the older slot, checks the copy for NaN, and commits it.
 
-    `on_nan` gets the name of a tensor that has newly turned non-finite. That snapshot is not committed.
+    If a tensor has newly turned non-finite, that snapshot is not committed and `on_nan` is called. Later ones are
+    refused too, until `accept_non_finite` says that it is meant.
     """
 
-    def __init__(self, memory: SharedMemory, on_nan: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, memory: SharedMemory, on_nan: Callable[[], None] = lambda: None) -> None:
         self.memory = memory
         self.costs_s: deque[float] = deque(maxlen=_COSTS_KEPT)
         self._writers = [SlotWriter(slot) for slot in memory.slots]
@@ -62,6 +66,7 @@ class Snapshotter:
         self._streams: dict[torch.device, torch.Stream] = {}
         self._may_overlap = True
         self._non_finite: set[str] | None = None
+        self._refused: set[str] = set()
         self._process = dataclasses.asdict(ProcessId.current())
         self._warn_once = WarnOnce("The check of a snapshot")
 
@@ -81,7 +86,7 @@ class Snapshotter:
 
     def take(
         self,
-        state: Sequence[NamedObject],
+        state: State,
         step: int,
         *,
         exact: bool,
@@ -89,30 +94,44 @@ class Snapshotter:
         hold: bool = False,
         part: RankPart | None = None,
         disk: PersistState = PersistState.NOT_ASKED,
-    ) -> None:
-        """Start a snapshot, unless no slot can be had.
+    ) -> Sequence[str]:
+        """Start a snapshot, unless no slot can be had. Return the notes on objects that it has to leave out.
 
         With `overlap` the caller promises that the weights will not change before `before_update`, so they are copied
         beside the forward pass. With `hold` the snapshot counts only after `release`.
         """
         self.wait()
         started = time.perf_counter()
-        index = TensorIndex(state)
+        index = TensorIndex(inventory := Inventory(state))
         gathered_s = time.perf_counter() - started
         if (writer := self._claim_slot(index.tensors)) is None:
-            return
-        started = time.perf_counter() - gathered_s  # Reserving the memory is not a cost that recurs.
-        manifest = {"step": step, "exact": exact, "created": time.time(), "process": self._process}
-        manifest |= {"notes": index.notes, "objects": index.describe_at(self._layout.locations)}
+            return inventory.failures
+        if not (is_limited := _address_space_is_limited()):
+            started = time.perf_counter() - gathered_s  # Mapping the memory is not a cost that recurs.
+        manifest: dict[str, Any] = {
+            "step": step,
+            **inventory.verdict(exact=exact),
+            "created": time.time(),
+            "process": self._process,
+        }
+        manifest |= {"objects": index.describe_at(self._layout.locations)}
         manifest |= {"part": vars(part)} if part else {}
         copy = _PendingCopy(writer, manifest, index, hold, disk)
         try:
-            self._start(copy, index.changed_only_by_update if overlap and self._may_overlap else set())
+            self._start(
+                copy, index.changed_only_by_update if overlap and self._may_overlap and not is_limited else set()
+            )
         except BaseException:
             writer.slot.unlock()
             raise
         copy.spent_s, self._copy = time.perf_counter() - started, copy
         self.poll()
+        return inventory.failures
+
+    def accept_non_finite(self) -> None:
+        """Let later snapshots count although they hold what the last one was refused for."""
+        if self._refused and self._non_finite is not None:
+            self._non_finite, self._refused = self._non_finite | self._refused, set()
 
     def release(self) -> None:
         """Let a snapshot that was taken with `hold` count."""
@@ -130,6 +149,9 @@ class Snapshotter:
 
     def before_update(self) -> None:
         """Make the device, and not the host, wait for the copy before the weights change."""
+        for writer in self._writers:
+            if writer.is_page_locked and writer.was_emptied:
+                writer.unmap()  # Locked pages are freed only by this process.
         if copy := self._copy:
             torn = self._torn(copy)
             for device, _, done in copy.events:
@@ -148,7 +170,7 @@ class Snapshotter:
             return
         self._copy, copy.index.tensors = None, []
         copy.spent_s += max((start.elapsed_time(done) / 1000 for _, start, done in copy.events), default=0)
-        if self._layout.size > _MAX_INLINE_CHECK_BYTES:
+        if self._layout.size > _MAX_INLINE_CHECK_BYTES and not _address_space_is_limited():
             self._checker = threading.Thread(target=self._commit, args=(copy,), name="relight-snapshot")
             self._checker.start()
         else:
@@ -203,7 +225,13 @@ class Snapshotter:
     def _drop(self) -> None:
         if copy := self._copy:
             self._copy = None
-            copy.writer.slot.unlock()
+            self._leave(copy.writer)
+
+    def _leave(self, writer: SlotWriter) -> None:
+        """Unlock the slot. Under a limit on the address space, the slots are mapped only while they are filled."""
+        writer.slot.unlock()
+        for mapped in self._writers if _address_space_is_limited() else ():
+            mapped.unmap()
 
     def _commit(self, copy: _PendingCopy) -> None:
         """Mark the slot as valid, unless a tensor has turned non-finite since the last snapshot."""
@@ -215,13 +243,16 @@ class Snapshotter:
                 found = {index: nan for index, nan in copy.writer.non_finite().items() if index in copy.index.vital}
                 names = {copy.index.names[index] for index, nan in found.items() if nan or index in copy.index.weights}
                 if self._non_finite is not None and (new := names - self._non_finite):
-                    self._on_nan(min(new))
+                    self._refused = new
+                    self._on_nan()
                     return
                 self._non_finite = names
+                if with_nan := sorted(copy.index.names[index] for index, nan in found.items() if nan):
+                    copy.manifest["notes"].append(f"Beware: there is NaN in {listed(with_nan)}.")
                 sequence = 1 + max(other.sequence for other in self.memory.slots)
                 slot.commit(sequence, json.dumps(copy.manifest).encode(), self._layout.size, copy.disk)
         finally:
-            slot.unlock()
+            self._leave(copy.writer)
             self.costs_s.append(copy.spent_s + time.perf_counter() - started)
 
     def _claim_slot(self, tensors: list[Tensor]) -> SlotWriter | None:
@@ -232,6 +263,9 @@ class Snapshotter:
         for writer in sorted(self._writers, key=lambda one: (one.slot.disk is PersistState.WANTED, one.slot.sequence)):
             if not writer.slot.lock(wait=len(self._writers) == 1):
                 continue
+            if writer.was_emptied:
+                self._give_up_slot(writer, "the host has run short of memory")
+                return self._claim_slot(tensors)
             try:
                 writer.slot.invalidate()
                 writer.arrange(self._layout, tensors)
@@ -245,7 +279,7 @@ class Snapshotter:
     def _fit_into_memory(self, needed: int) -> None:
         """Give up slots, the older first, until the rest fit into this rank's share of the host's free memory."""
         available = free_host_memory() / _ranks_on_this_host() + sum(writer.slot.size for writer in self._writers)
-        room = available * _SHARE_OF_FREE_MEMORY
+        room = available * (_SHARE_OF_A_CGROUP if cgroup.memory().limit_bytes else _SHARE_OF_FREE_MEMORY)
         while len(self._writers) * needed > room:
             older = min(self._writers, key=lambda writer: writer.slot.sequence)
             older.slot.lock(wait=True)
@@ -260,6 +294,10 @@ class Snapshotter:
             say(f"relight: {why}. One snapshot is kept in memory, not two: a fault in a copy falls back on the disk.")
         else:
             say(f"relight: {why}. None is kept in memory: training pauses every few minutes to write one to disk.")
+
+
+def _address_space_is_limited() -> bool:
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def _ranks_on_this_host() -> int:

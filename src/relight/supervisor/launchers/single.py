@@ -10,7 +10,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import FailedBatch, write_failed_batch
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text, save_result_text
-from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death
+from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
 from relight.supervisor.launchers.base import Attempt, resumable_step
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import ExitStatus, Spawner
@@ -27,15 +27,15 @@ class SingleLauncher:
         self._events, self._memory = events, SharedMemory.create()
 
     def run_attempt(self, config: RunConfig) -> Attempt:
-        self._memory.note_batch({})
+        self._memory.clear_notes()
         status = self.spawner.run_trainer(config, self._events, self._memory)
         run_state = self._clean_up_after(status)
         exit_code = EXIT_CODE_OF_A_HANG if status.ended_by_watchdog else status.exit_code
         outcome = "failed" if status.ended_by_watchdog else classify_exit(exit_code, run_state.outcome)
-        if outcome == "failed" and not run_state.under_way and self.spawner.fall_back_to_cold_start():
+        if outcome == "failed" and exit_code and not run_state.under_way and self.spawner.fall_back_to_cold_start():
             self._events.restarted(None)
             return self.run_attempt(config)
-        if outcome != "failed" or not run_state.stops:
+        if outcome != "failed" or not exit_code or not run_state.stops:
             return Attempt(outcome, exit_code)
         fault = Fault(
             incident=run_state.stops[0],
@@ -48,12 +48,13 @@ class SingleLauncher:
 
     def _clean_up_after(self, status: ExitStatus) -> RunState:
         """Save, record and say what the trainer could not, and return the run's state after that."""
+        self._events.repair_folder()
         run_state = run_state_if_readable(self._events.folder)
         if run_state.writer:
             run_state.writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
         status.drain()
         if run_state.outcome is None and status.exit_code == 0:
-            self._events.ended("finished", 0)
+            self._events.ended(outcome_of_silent_exit(run_state, self._memory), 0)
         saved = finalize_checkpoints(self._memory, self._events)
         incidents = []
         if status.ended_by_watchdog:
@@ -69,7 +70,9 @@ class SingleLauncher:
             self._events.diagnosed(better)
             incidents.append(better)
         # The trainer has said what it saved, unless it died first or its save failed.
-        is_news = (run_state.not_saved and saved.checkpoint) or (status.exit_code and not run_state.outcome)
+        is_news = (run_state.not_saved and saved.checkpoint) or (
+            not run_state.outcome and (status.exit_code or not run_state.resumable)
+        )
         if message := ending_text(incidents, save_result_text(saved) if is_news else ""):
             say(message)
         run_state = run_state_if_readable(self._events.folder)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from relight.incidents.incident import Outcome
 from relight.record.checkpoint.manifest import SaveResult, remove_unfinished
-from relight.record.checkpoint.persist import own_checkpoints
+from relight.record.checkpoint.room import own_checkpoints
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable
 from relight.record.events.writer import EventWriter
@@ -78,7 +78,8 @@ class TorchrunLauncher:
             events.incident(explain_failed_launch(status, run_state.steps))
             run_state = run_state_if_readable(events.folder)
         self._say_ending(outcome, run_state, config.program, first.size)
-        return Attempt(outcome, exit_code, self._fault(run_state) if outcome == "failed" and run_state.stops else None)
+        has_fault = outcome == "failed" and exit_code and run_state.stops
+        return Attempt(outcome, exit_code, self._fault(run_state) if has_fault else None)
 
     def _say_ending(self, outcome: Outcome, run_state: RunState, program: Program, ranks: int) -> None:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
@@ -141,4 +142,4 @@ def _classify_ranks(run_state: RunState, torchrun_exit_code: int) -> tuple[Outco
         return outcome, EXIT_CODE_OF_A_HANG
     in_order = [stop.rank for stop in stops[:1] if stop.rank is not None] + group.left_early
     codes = (group.ranks[rank].exit_code for rank in in_order)
-    return outcome, next(filter(None, codes), 0 if outcome == "finished" else 1)
+    return outcome, next(filter(None, codes), 1 if torchrun_exit_code and outcome != "finished" else 0)

@@ -10,15 +10,19 @@ Run as a script with only the standard library, so that it starts in a few milli
 
 import contextlib
 import os
+import runpy
 import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 SECRETS_VARIABLE = "_RELIGHT_SECRETS"  # in hex: the replacement, then the secrets
 IN_JOB_VARIABLE = "_RELIGHT_IN_JOB"  # A job keeps what is passed on, so that is redacted too.
 _LOG_LIMIT_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 16
+_LINE_WAIT_S = 0.2
+_SECRETS_FILE = os.path.join(os.path.dirname(__file__), "..", "..", "util", "secrets.py")
 
 
 class RotatingLog:
@@ -30,6 +34,9 @@ class RotatingLog:
 
     def write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The event writer reports a full disk.
+            if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:  # The script has deleted it.
+                os.close(self._descriptor)
+                self._descriptor = None
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             os.write(self._descriptor, data)
@@ -53,6 +60,20 @@ class Redactor:
         end = min((_start_of_unfinished(secret, data) for secret in self._secrets), default=len(data))
         self.held = data[end:]
         return data[:end]
+
+
+class LineScrubber:
+    """Removes what looks like a credential. That takes whole lines, so an unfinished one is held back."""
+
+    def __init__(self, scrubbed: Callable[[str], str]) -> None:
+        self._scrubbed = scrubbed
+        self.held = b""
+
+    def cleaned(self, data: bytes, *, flush: bool = False) -> bytes:
+        data = self.held + data
+        end = len(data) if flush or len(data) > 2 * _CHUNK_BYTES else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self.held = data[end:]
+        return os.fsencode(self._scrubbed(os.fsdecode(data[:end])))
 
 
 def _start_of_unfinished(secret: bytes, data: bytes) -> int:
@@ -106,13 +127,20 @@ def main() -> None:
     log, redactor = RotatingLog(sys.argv[1]), Redactor(*map(bytes.fromhex, os.environ[SECRETS_VARIABLE].split()))
     in_job = IN_JOB_VARIABLE in os.environ
     _report_signals(int(sys.argv[3]), [int(number) for number in sys.argv[4:]])
+    scrubber = LineScrubber(runpy.run_path(_SECRETS_FILE)["scrubbed"])
+
+    def keep(data: bytes, *, flush: bool = False) -> None:
+        if cleaned := scrubber.cleaned(data, flush=flush):
+            log.write(cleaned)
+            _pass_on(cleaned if in_job else b"")
+
     with contextlib.suppress(OSError):  # A pseudo-terminal ends with EIO instead of an empty read.
         while data := _read(float(sys.argv[2])):
-            log.write(cleaned := redactor.cleaned(data))
-            _pass_on(cleaned if in_job else data)
-    if redactor.held:
-        log.write(redactor.held)
-        _pass_on(redactor.held if in_job else b"")
+            keep(redactor.cleaned(data))
+            _pass_on(b"" if in_job else data)
+            if scrubber.held and not select.select([0], [], [], _LINE_WAIT_S)[0]:
+                keep(b"", flush=True)
+    keep(redactor.held, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+"""Sharing the disk with the script: periodic checkpoints give way to it, and a rescue goes wherever it fits."""
+
+import errno
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from relight.record.checkpoint.manifest import Checkpoint, discard, free_path, list_checkpoints, read_checkpoint
+from relight.record.events.reader import run_state_if_readable
+from relight.record.folder import RUNS, RunFolder
+from relight.util.errors import RecordError
+from relight.util.format import format_bytes
+
+# A script that saves its best and its last state, or replaces its file in one step, needs room for two.
+SCRIPT_COPIES = 2
+
+
+def own_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Return this run's checkpoints, newest first, without those of earlier runs that it did not resume."""
+    started = run_state_if_readable(folder).started
+    return [checkpoint for checkpoint in list_checkpoints(folder)[0] if started and checkpoint.created >= started]
+
+
+def free_bytes(path: Path) -> float:
+    """Return the room on the disk of `path`. A file system that tells no size is taken to have enough."""
+    with suppress(OSError):
+        if (usage := shutil.disk_usage(path)).total:
+            return usage.free
+    return float("inf")
+
+
+def make_room(folder: RunFolder, needed_bytes: int) -> bool:
+    """Delete periodic checkpoints, oldest first, until that much is free. Return whether it is.
+
+    None is deleted if that would not be enough.
+    """
+    if (lacking := needed_bytes - free_bytes(folder.path)) <= 0:
+        return True
+    periodic = [checkpoint for checkpoint in own_checkpoints(folder) if checkpoint.origin == "snapshot"]
+    if sum(checkpoint.size for checkpoint in periodic) < lacking:
+        return False
+    while periodic and free_bytes(folder.path) < needed_bytes:
+        discard(periodic.pop())
+    return True
+
+
+def make_room_beside_script(folder: RunFolder, size: int) -> None:
+    """Make room for a checkpoint while the script lives. Raises RecordError if it would take the script's."""
+    if not make_room(folder, (1 + SCRIPT_COPIES) * size):
+        make_room(folder, SCRIPT_COPIES * size)
+        free = format_bytes(free_bytes(folder.path))
+        raise RecordError(
+            f"a checkpoint takes {format_bytes(size)}, and the {free} that are free are left to the script."
+        )
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def write_wherever_it_fits(folder: RunFolder, write: Callable[[RunFolder], Checkpoint | None]) -> Checkpoint | None:
+    """Call `write` for the run folder. If its disk is full, write to a temporary folder, and leave a link to that."""
+    try:
+        return write(folder)
+    except OSError as error:
+        if not is_out_of_room(error):
+            raise
+        full = error
+    if _discard_all_but_newest(folder):
+        with suppress(OSError):
+            return write(folder)
+    try:
+        with ExitStack() as on_error:
+            temporary = Path(tempfile.mkdtemp(prefix=f"{RUNS}-"))
+            on_error.callback(shutil.rmtree, temporary, ignore_errors=True)
+            checkpoint = write(RunFolder(temporary))
+            on_error.pop_all()
+    except OSError:
+        raise full from None
+    with suppress(OSError):  # Without the link, only the message tells where it is.
+        if checkpoint:
+            folder.checkpoints.mkdir(mode=0o700, exist_ok=True)
+            (link := free_path(folder.checkpoints, checkpoint.step)).symlink_to(checkpoint.path)
+            return read_checkpoint(link)
+    return checkpoint
+
+
+def _discard_all_but_newest(folder: RunFolder) -> bool:
+    older = [checkpoint for checkpoint in own_checkpoints(folder)[1:] if checkpoint.origin == "snapshot"]
+    for checkpoint in older:
+        discard(checkpoint)
+    return bool(older)

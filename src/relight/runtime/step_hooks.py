@@ -1,0 +1,121 @@
+"""Turning one thread's calls of `optimizer.step()` into the transitions of its loop tracker."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import LBFGS, Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from relight.guard.gate.gate import Gate
+from relight.loop.listener import LoopListener
+from relight.loop.tracker import LoopTracker
+from relight.runtime.signals import DeferredSigint
+from relight.torch_utils import compat, cuda
+from relight.torch_utils.callsite import optimizer_steps_under_way
+from relight.torch_utils.compat import dynamo_skip
+from relight.torch_utils.overrides import takes_closure
+from relight.torch_utils.warn_once import WarnOnce
+from relight.util.patches import Function
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StepHooks(LoopListener):
+    """Copes with closures, nested optimizers, the script's own step hooks and the GradScaler."""
+
+    def __init__(self, loop: LoopTracker, gate: Gate) -> None:
+        self._loop, self._gate = loop, gate
+        self._sigint = DeferredSigint(optimizer_steps_under_way)
+        self._open_steps = 0  # calls of `step()`, one inside the other
+        self._last_hook: RemovableHandle | None = None
+        self._in_scaler = self._scaler_stepped = False
+        self._warn_once = WarnOnce("Following the optimizer's step")
+
+    def on_cell_end(self) -> None:
+        self._sigint.release()
+
+    def around_scaler_step(self, original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._in_scaler, self._scaler_stepped = True, False
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._in_scaler = False
+        if not self._scaler_stepped:  # After an overflow. Unchecked, this window would be blamed on the next batch.
+            compat.unobserved(self._loop.check_gradients, optimizer, scaled=True)
+        return result
+
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        # The stack is read only where the count may be wrong: an exception in a step skips the hook after it.
+        self._open_steps = optimizer_steps_under_way() if self._open_steps else 1
+        if self._open_steps > 1 or cuda.is_capturing():
+            return None
+        self._scaler_stepped = True
+        self._remove_last_hook()
+        self._gate.begin_step()
+        self._loop.models.add_optimizer(optimizer, self._loop.thread)  # An unpickled one has run no __init__.
+        if not compat.has_step_hooks(optimizer):
+            return self._after_hooks(optimizer, args, kwargs)
+        # The script's hooks may repair the gradients, or spoil them. torch calls this one after all of them.
+        self._last_hook = optimizer.register_step_pre_hook(self._after_hooks)
+        return None
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._open_steps = 0 if self._open_steps == 1 else max(0, optimizer_steps_under_way() - 1)
+        if self._open_steps or cuda.is_capturing():
+            return
+        self._remove_last_hook()
+        try:
+            if self._gate.rollback.weights_moved:
+                self._begin_update(optimizer)
+            compat.unobserved(self._end_update, optimizer)
+        finally:
+            self._sigint.release()
+
+    @dynamo_skip
+    def _after_hooks(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._open_steps != 1:
+            return None
+        with self._warn_once:
+            by_position = len(args) > 1 and callable(args[1]) and takes_closure(optimizer)
+            if isinstance(optimizer, LBFGS):
+                # L-BFGS moves the weights between its calls of the closure, so its step is checked afterwards.
+                compat.unobserved(self._loop.announce_update)
+                compat.unobserved(self._gate.rollback.back_up, optimizer)
+            elif callable(kwargs.get("closure")):
+                return args, {**kwargs, "closure": self._checked(kwargs["closure"], optimizer)}
+            elif by_position:
+                return (args[0], self._checked(args[1], optimizer), *args[2:]), kwargs
+            else:
+                self._begin_update(optimizer)
+        return None
+
+    def _checked(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        """Return a closure that ends in the gate's check. The step's own hook has fired before the forward pass."""
+        leave_update, begin_update = self._loop.leave_update, self._begin_update
+
+        def checked_closure(*args: Any, **kwargs: Any) -> Any:
+            leave_update()
+            loss = closure(*args, **kwargs)
+            begin_update(optimizer)
+            return loss
+
+        vars(checked_closure).update(getattr(closure, "__dict__", {}))  # An optimizer may read its attributes.
+        return checked_closure
+
+    @dynamo_skip
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        with self._warn_once:
+            compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler)
+            self._sigint.hold()
+
+    def _end_update(self, optimizer: Optimizer) -> None:
+        try:
+            self._gate.end_step()
+        finally:
+            self._loop.leave_update()
+        self._loop.end_update(optimizer)
+
+    def _remove_last_hook(self) -> None:
+        if self._last_hook:
+            self._last_hook.remove()
+            self._last_hook = None

@@ -1,0 +1,54 @@
+"""Saying how the script that loads a checkpoint differs from the one that saved it."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from relight.record.events.reader import RunState
+from relight.util.format import listed
+
+Settings = dict[str, list[dict[str, Any]]]  # by optimizer, for each parameter group
+
+
+def program_changes(now: RunState) -> list[str]:
+    """Return how the latest start in a run folder differs from the one that it resumes."""
+    before = now.earlier
+    while before and not before.resumable:  # Past those that were refused.
+        before = before.earlier
+    if not (before and before.program and now.program):
+        return []
+    changes = []
+    if before.program.identity != now.program.identity and before.program.name != now.program.name:
+        changes.append(f"The script is {now.program.name}, and was {before.program.name}.")
+    elif None not in (before.script_crc32, now.script_crc32) and before.script_crc32 != now.script_crc32:
+        changes.append(f"{now.program.name} has been edited since.")
+    if list(before.program.arguments) != list(now.program.arguments):
+        new, old = (shlex.join(start.arguments) or "none" for start in (now.program, before.program))
+        changes.append(f"The arguments are {new}, and were {old}.")
+    return changes
+
+
+def settings_of(objects: Mapping[str, Any]) -> Settings:
+    optimizers = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
+    return {name: list(map(_settings_of_group, optimizer.param_groups)) for name, optimizer in optimizers.items()}
+
+
+def overridden(asked: Settings, saved: Settings) -> list[str]:
+    """Return a sentence for each optimizer whose settings in the script are not those that were saved."""
+    sentences = []
+    for name in asked.keys() & saved.keys():
+        groups = zip(asked[name], saved[name], strict=False)
+        pairs = {key: (new[key], old[key]) for new, old in groups for key in new if old.get(key, new[key]) != new[key]}
+        if pairs:
+            new, old = (listed([f"{key}={pair[side]}" for key, pair in pairs.items()]) for side in (0, 1))
+            what = "learning rate" if list(pairs) == ["lr"] else "settings"
+            sentences.append(f"The checkpoint overrides the {what} of {name}: the script has {new}, and it had {old}.")
+    return sentences
+
+
+def _settings_of_group(group: dict[str, Any]) -> dict[str, Any]:
+    """Return a group's numbers, with the learning rate that a scheduler has started from."""
+    numbers = {key: value for key, value in group.items() if type(value) in (int, float) and key != "initial_lr"}
+    return numbers | ({"lr": group["initial_lr"]} if type(group.get("initial_lr")) in (int, float) else {})
