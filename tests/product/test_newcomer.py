@@ -75,7 +75,9 @@ def test_what_training_changes_and_run_was_not_given_is_named_once(protect, capf
     ema, teacher, optimizer = copy.deepcopy(model), copy.deepcopy(model), torch.optim.Adam(model.parameters())
     given = {"model": model, "optimizer": optimizer, "ema": Average(ema)}
     declared = [NamedObject(name, obj) for name, obj in given.items() if name != left_out]
-    protected.training.checkpointer.declare(DeclaredState(declared, lambda: None))
+    protected.training.checkpointer.declare(
+        DeclaredState(declared, lambda: None, protected.training.loop, protected.training.history)
+    )
     for step, x in enumerate(torch.randn(16, 3)):
         (model(x) - teacher(x).detach() + 1).square().sum().backward()
         optimizer.step()

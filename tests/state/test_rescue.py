@@ -178,6 +178,9 @@ def test_what_cannot_be_saved_is_said_and_the_rest_is_saved(protect):
         def state_dict(self):
             raise ValueError("not consolidated")
 
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
     def script():
         model = nn.Linear(1, 1)
         optimizer, other = torch.optim.SGD([{"params": [model.weight], "schedule": print}]), Broken([model.bias])
@@ -261,13 +264,13 @@ def test_a_truncated_checkpoint_is_reported_as_unusable(project):
     assert "Not usable: old/checkpoints/2/model.safetensors is damaged" in project.relight("report", "old").stdout
 
 
-def test_the_main_model_is_that_of_the_fold_that_failed(protect):
+def test_the_main_model_is_that_of_the_last_fold_that_has_trained(protect):
     def script():
         folds = []
-        for width in (1, 2):
+        for width in (1, 2, 3):
             net = nn.Linear(width, 1)
             folds.append((net, optimizer := torch.optim.SGD(net.parameters())))
-            if width == 2:
+            if width == 3:
                 raise KeyError
             step(net, optimizer)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from relight.loop.history import TrainingHistory
@@ -85,7 +86,10 @@ class DeclaredState:
         found += self._history.stepped_after(self._trained_before)
         taken = {POSITION, *(named.name.lower() for named in self.objects)}
         state = name_objects([obj for obj in found if id(obj) not in declared], variables, taken)
-        return [replace(named, only_checked=isinstance(named.obj, Optimizer)) for named in state]
+        return [
+            replace(named, plain=_is_read_plainly(named.obj), only_checked=isinstance(named.obj, Optimizer))
+            for named in state
+        ]
 
 
 class DiscoveredState:
@@ -140,8 +144,10 @@ class DiscoveredState:
 
 
 def _is_read_plainly(obj: object) -> bool:
-    """Return whether a snapshot keeps the script's code from running. An optimizer's format may link it to another."""
-    return is_customised(obj) and not (isinstance(obj, Optimizer) and has_own_format(obj))
+    """Return whether a snapshot does without `state_dict()`. An optimizer's own format may link it to another."""
+    return isinstance(obj, GradScaler) or (
+        is_customised(obj) and not (isinstance(obj, Optimizer) and has_own_format(obj))
+    )
 
 
 def _on_other_threads(found: list[NamedObject], loop: LoopTracker) -> list[str]:

@@ -394,6 +394,14 @@ def scale_of(scaler: Any) -> Tensor | None:
     return None if scale is None else cast(Tensor, scale.reshape(()))
 
 
+def scaler_state(scaler: Any) -> dict[str, Any]:
+    """Return a GradScaler's state dict with its two counters as tensors, since `state_dict` waits for the device."""
+    if scaler._scale is None:
+        return torch.amp.GradScaler.state_dict(scaler)
+    settings = {name: getattr(scaler, f"_{name}") for name in ("growth_factor", "backoff_factor", "growth_interval")}
+    return settings | {"scale": scaler._scale, "_growth_tracker": scaler._growth_tracker}
+
+
 def fake_mode() -> Any:
     from torch._subclasses import FakeTensorMode  # It takes a second to import.
 

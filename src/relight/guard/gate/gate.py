@@ -110,7 +110,7 @@ class Gate(LoopListener):
         self.gradients.note_update(update)
         if update.begins_round:
             self.skips.begin_round()
-            self.rollback.forget_gradients()
+            self.rollback.end_round()
             self.consensus.begin_round()
         elif not self.skips.skipping and self._already_checked(update):
             return Verdict(False, self._window.loss)
@@ -118,6 +118,11 @@ class Gate(LoopListener):
         result, incident = _NOTHING_FOUND, None
         with self._warn_once:
             result = self._window.close(update.passes, [] if skipping else parameters, with_weights=self.weights.due)
+            if result.non_finite and self.gradients.undecided.issuperset(map(id, result.non_finite)):
+                # They are judged when their own optimizer steps, if it ever does. Then this update is taken back.
+                result = replace(result, non_finite=[])
+                self.gradients.forget_checked()
+                self.rollback.back_up_for_round(update.optimizer)
         if not skipping:
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
             worst = self.consensus.worst(_severity(result, update.scaled), update.optimizer)
@@ -142,14 +147,12 @@ class Gate(LoopListener):
         failed = trial.backup.non_finite_count() > trial.non_finite_before
         worst = self.consensus.worst(int(failed), trial.update.optimizer)
         if failed or (worst and worst.severity):
-            after = OptimizerBackup(trial.backup.optimizers if self.policy == "warn" else [])
-            trial.backup.restore()
+            self.rollback.take_backup(trial.backup)
             self._refuse(trial.incident, trial.update, trial.parameters)
-            after.restore()
 
     def stop(self, incident: Incident) -> NoReturn:
         """Report the incident, and raise it in the script."""
-        self.rollback.forget_gradients()  # A notebook lives on, and would keep them.
+        self.rollback.end_round()  # A notebook lives on, and would keep the gradients.
         incident = replace(incident, action="stopped")
         self._report(incident)
         raise error_for(incident)
@@ -242,7 +245,7 @@ class Gate(LoopListener):
             if violation := self._window.take_violation():  # The value that was swapped in may have caused the error.
                 incidents.append(self._builder.of_violation(violation))
             if self._trial:
-                self._trial.backup.restore()
+                self.rollback.take_backup(self._trial.backup)
             if violation or step_is_bad:
                 self._undo_step()
             self.rollback.restore(only_non_finite=True)

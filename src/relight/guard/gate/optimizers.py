@@ -14,11 +14,13 @@ from relight.util.weak import WeakSet
 class SharedGradients:
     """Widens the first optimizer's check to every gradient that the pass wrote, so that none steps on a bad batch.
 
-    That leaves out an optimizer that has never been stepped, and one whose own code may yet repair its gradients.
+    Some of those are `undecided`: their optimizer has yet to take its first step, or its own code may repair them. One
+    that has missed the first round is left out.
     """
 
     def __init__(self, loop: LoopTracker) -> None:
         self.waiting: WeakSet[Optimizer] = WeakSet()  # have gradients written since their last step
+        self.undecided: set[int] = set()  # the ids of parameters in the last check
         self._loop = loop
         self._checked: set[int] = set()
         self._before_backward: dict[int, tuple[int, int]] = {}
@@ -46,11 +48,14 @@ class SharedGradients:
         """Return the optimizer's own parameters, and those of the others that the last backward pass wrote to."""
         found, uses = parameters_of(update.optimizer), self._loop.models.uses
         others = [other for other in self._loop.optimizers if other is not update.optimizer] if len(uses) > 1 else []
+        self.undecided = set()
         for other in others if update.passes and not update.in_backward else ():
             written = [item for item in parameters_of(other) if _version(item) != self._before_backward.get(id(item))]
-            is_final = (update.scaled or other not in self._under_a_scaler) and not may_change_gradients(other)
-            if is_final and uses[other].stepped:
+            is_in_use = uses[other].stepped or not uses[update.optimizer].stepped
+            if is_in_use and (update.scaled or other not in self._under_a_scaler):
                 found = distinct([*found, *written])
+                if not uses[other].stepped or may_change_gradients(other):
+                    self.undecided.update(set(map(id, written)) - set(map(id, parameters_of(update.optimizer))))
             if written:
                 self.waiting.add(other)
         self._checked = {id(parameter.grad) for parameter in found} if others else set()

@@ -126,6 +126,7 @@ class Rollback(LoopListener):
         self._loop = loop
         self._buffers = BufferBackup()
         self._optimizer: OptimizerBackup | None = None
+        self._earlier: list[OptimizerBackup] = []  # of updates in this round that a later verdict may take back
         self._cleared: list[tuple[Tensor, Tensor]] = []
         self._steps_share_batches = False
         self._warn_once = WarnOnce("Keeping a copy of the models' buffers")
@@ -139,6 +140,7 @@ class Rollback(LoopListener):
         self._save_buffers(only_new=True)
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        self._earlier = []
         if torch.is_grad_enabled():
             self._save_buffers()
 
@@ -148,7 +150,7 @@ class Rollback(LoopListener):
             self._give_zeros_back(optimizer)
         # With a loader the copy is made at the next batch, and so keeps what the script does to buffers in between.
         self._steps_share_batches |= not self._loop.batch_driven
-        if self._steps_share_batches or self._loop.step == 1:
+        if (self._steps_share_batches or self._loop.step == 1) and not self._earlier:
             self._save_buffers()
 
     def on_cell_end(self) -> None:
@@ -159,29 +161,39 @@ class Rollback(LoopListener):
         """Copy the weights and state of an optimizer that changes them before the gate's check."""
         self._optimizer = OptimizerBackup([optimizer])
 
+    def take_backup(self, backup: OptimizerBackup) -> None:
+        """Have `restore` put back the state from before an update that has been applied."""
+        self._optimizer = backup
+
+    def back_up_for_round(self, optimizer: Optimizer) -> None:
+        self._earlier.append(OptimizerBackup([optimizer]))
+
     def clear_gradients(self, parameters: list[Tensor]) -> None:
         """Take the gradients away, so that the optimizer leaves these parameters and their state alone."""
         self._cleared += [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         for parameter in parameters:
             parameter.grad = None
 
-    def forget_gradients(self) -> None:
-        self._cleared = []
+    def end_round(self) -> None:
+        self._cleared, self._earlier = [], []
 
     def restore(self, *, only_non_finite: bool = False) -> None:
         """Put back the buffers, or only those that have turned NaN, and whatever L-BFGS has moved."""
         for model in self._loop.models.trained_by_others(self._loop.thread):
             self._buffers.forget(model)
-        self._buffers.restore(weights_moved=self.weights_moved, only_non_finite=only_non_finite)
-        if self._optimizer:
-            self._optimizer.restore()
-            self._optimizer = None
+        backups = self._backups(of_round=not only_non_finite)
+        self._buffers.restore(weights_moved=bool(backups), only_non_finite=only_non_finite)
+        for backup in backups:
+            backup.restore()
+        self._optimizer, self._earlier = None, []
 
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Undo the step for the block, and then leave everything as the step had."""
         buffers = [(buffer, buffer.detach().clone()) for buffer in self._buffers.covered()]
-        moved = OptimizerBackup(self._optimizer.optimizers if self._optimizer else [])
+        moved = OptimizerBackup(
+            [optimizer for backup in self._backups(of_round=True) for optimizer in backup.optimizers]
+        )
         try:
             self.restore()
             yield
@@ -189,6 +201,10 @@ class Rollback(LoopListener):
             moved.restore()
             for buffer, values in buffers:
                 buffer.data.copy_(values)
+
+    def _backups(self, *, of_round: bool) -> list[OptimizerBackup]:
+        """Return the backups to put back, newest first."""
+        return list(filter(None, [self._optimizer, *(reversed(self._earlier) if of_round else ())]))
 
     def _save_buffers(self, *, only_new: bool = False) -> None:
         with self._warn_once:

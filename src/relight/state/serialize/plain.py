@@ -6,7 +6,8 @@ Those may print, count, merge weights or drop some, and under python they run on
 from collections import OrderedDict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from relight.torch_utils import compat
 from relight.torch_utils.modules import modules_in, unwrap
@@ -33,12 +34,16 @@ def has_own_format(obj: object) -> bool:
 def plain_state(obj: object) -> Any:
     if isinstance(obj, nn.Module):
         return _add_module(obj, "", OrderedDict())
+    if isinstance(obj, GradScaler):
+        return compat.scaler_state(obj)
     if method := library_method(type(obj), "state_dict"):
         return method(obj)
     return {name: value for name, value in vars(obj).items() if name != "optimizer"}  # as torch's schedulers have it
 
 
 def load_plain_state(obj: object, state: Any) -> None:
+    if isinstance(obj, GradScaler):
+        state = {name: value.item() if isinstance(value, Tensor) else value for name, value in state.items()}
     if method := library_method(type(obj), "load_state_dict"):
         method(obj, state)
     else:
