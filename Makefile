@@ -1,11 +1,12 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 FAULTS ?= 500
+SCRIPTS ?= 2000
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test quick lint campaign benchmark gpu-check
+.PHONY: demo test quick lint campaign odd benchmark gpu-check
 
 demo: $(READY)
 	$(BIN)/relight demo
@@ -27,6 +28,10 @@ lint: $(READY)
 campaign: $(READY)
 	$(BIN)/python -m compileall -q src
 	FAULTS=$(FAULTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/campaign tests/ranks/test_restarts.py
+
+odd: $(READY)
+	$(BIN)/python -m compileall -q src
+	SCRIPTS=$(SCRIPTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/odd
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/overhead.py

@@ -20,6 +20,13 @@ def notebook(*outputs):
     return json.dumps({"cells": [{"cell_type": "markdown", "source": OUT_OF_MEMORY}, cell], "nbformat": 4})
 
 
+def test_an_error_that_a_notebook_shows_only_as_html_is_found(tmp_path):
+    html = ["<style>.NaN {}</style><pre><span>torch.</span>", f"{OUT_OF_MEMORY.removeprefix('torch.')}&nbsp;</pre>"]
+    data = {"text/html": html, "text/plain": ["<IPython.core.display.HTML object>"]}
+    (path := tmp_path / "train.ipynb").write_text(notebook({"output_type": "display_data", "data": data}))
+    assert explain(path).output.startswith("relight: GPU out of memory")
+
+
 def test_the_message(tmp_path):
     log = tmp_path / "train.log"
     log.write_text(PROGRESS + on_rank(1, traceback(OUT_OF_MEMORY)) + watchdog(0))

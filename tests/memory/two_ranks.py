@@ -82,7 +82,8 @@ def outcome(name, rank, fails_in, noted=1, sharded=False, **options):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=150))
     options["sharded"] = sharded and init_device_mesh("cpu", (2,))
     protected = Protected(Path(f"{name}-{rank}"), "stop", None)
-    protected.training.checkpointer.declare(DeclaredState([], lambda: None))  # No snapshots are taken.
+    training = protected.training
+    training.checkpointer.declare(DeclaredState([], lambda: None, training.loop, training.history))  # No snapshots.
     if rank == 1:
         write_microbatch_hint(protected.folder, rank, noted)
     expected = train(protected, None, **options)

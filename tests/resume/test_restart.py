@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder
-from support.commands import CHECKOUT, RELIGHT, is_gone, wait_until
+from support.commands import CHECKOUT, RELIGHT, confined, is_gone, wait_until
 from support.private import saving_every
 from support.protected import assert_same
 
@@ -280,14 +280,6 @@ def test_what_does_not_fit_or_is_damaged_destroys_nothing(unfinished, project):
     assert_ends_as_plain(project)
 
 
-def confined(project, mounts, *arguments):
-    """relight in a mount namespace of its own, where a small tmpfs can be put anywhere."""
-    if project.call(["unshare", "--map-root-user", "--mount", "true"]).returncode:
-        pytest.skip("this system lets no process have its own mounts")
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{mounts}; exec "$@"', "sh", *RELIGHT, *arguments]
-    return project.call(command)
-
-
 def test_a_small_dev_shm_does_not_matter(project):
     # A large snapshot counts only once a thread has checked it.
     checked = "[each.join() for each in __import__('threading').enumerate() if each.name == 'relight-snapshot']"
@@ -300,7 +292,8 @@ def test_a_small_dev_shm_does_not_matter(project):
 def test_with_a_full_disk_the_run_restarts_from_memory(project):
     script(project, f"step == 9 and once('a') and {KILL}", ballast=1_000_000, epochs=1)
     mounts = "mkdir small; mount -t tmpfs -o size=1m disk small"
-    result = confined(project, mounts, "run", "--dir", "small/run", "--snapshot-every", "4", "train.py")
+    env = {"TMPDIR": str(project.path / "small")}
+    result = confined(project, mounts, "run", "--dir", "small/run", "--snapshot-every", "4", "train.py", env=env)
     assert result.returncode == 0, result.stderr
     assert "Not saved: the snapshot of step 8 could not be written: No space left on device." in result.stderr
     assert "resuming from step 8 of the snapshot in memory" in result.stderr
@@ -362,7 +355,8 @@ def test_format_1_resumes(project):
     shutil.copytree(CHECKOUT / "tests/fixtures/format-1-resumable", project.path / "old")
     result = project.relight("run", "--dir", "old", CHECKOUT / "tests/fixtures/resumable.py")
     assert result.stdout == "[2.0, 2.0, 2.0, 2.0, 2.0, 2.0]\n"
-    assert [line[:29] for line in result.stderr.splitlines()] == ["relight: resuming from step 3"]
+    assert result.stderr.startswith("relight: resuming from step 3")
+    assert [line.split()[:2] for line in result.stderr.splitlines()[1:]] == [["The", "script"], ["The", "arguments"]]
 
 
 NOT_FORKED = """

@@ -190,9 +190,9 @@ def test_what_cannot_be_saved_is_said_and_the_rest_is_saved(protect):
     checkpoint, _ = rescued(protect(), script)
     assert list(checkpoint.entries) == ["model", "optimizer"]
     assert checkpoint.notes == [
-        "Beware: model has NaN in 1 of its tensors.",
         "Left out of optimizer: param_groups.0.schedule (a builtin_function_or_method).",
         "other could not be saved: not consolidated.",
+        "Beware: model has NaN in 1 of its tensors.",
     ]
 
 

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from support import sim
 
@@ -44,6 +45,14 @@ def frames_in_relight(text):
     assert files, f"there is no traceback in:\n{text}"
     package = Path(importlib.util.find_spec("relight").origin).resolve().parent
     return [file for file in files if Path(file).expanduser().resolve().is_relative_to(package)]
+
+
+def confined(project, mounts, *arguments, **options):
+    """relight in a mount namespace of its own, where a small tmpfs can be put anywhere."""
+    if project.call(["unshare", "--map-root-user", "--mount", "true"]).returncode:
+        pytest.skip("this system lets no process have its own mounts")
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{mounts}; exec "$@"', "sh", *RELIGHT, *arguments]
+    return project.call(command, **options)
 
 
 def _without_gloo(stdout):

@@ -6,6 +6,7 @@ if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # This file's folder; the script's takes its place.
 
+    loaded_by_python = set(sys.modules)
     from relight.runtime.script import main
 
-    main()
+    main(loaded_by_python)

@@ -28,6 +28,7 @@ from relight.util.console import say
 from relight.util.errors import reason
 from relight.util.files import display_path
 from relight.util.import_hooks import when_imported
+from relight.util.shadowing import scripts_modules_hidden
 from relight.util.signals import exit_by_signal
 
 if TYPE_CHECKING:
@@ -142,7 +143,8 @@ class ProtectedProcess:
             say(f"relight: protection needs Linux and torch 2.9 or newer, and this is torch {version}. {off}")
             return
         try:
-            from relight.runtime.wiring import Training
+            with scripts_modules_hidden():
+                from relight.runtime.wiring import Training
 
             self.training = Training(self.config, self.events, self.reporter, self.memory, self._writer, self._stop_now)
             if self._stack_server:

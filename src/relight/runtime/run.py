@@ -162,7 +162,7 @@ class Run:
         self._state.open_loops += 1
         try:
             if size_change := self._position.size_change(cursor):
-                self._say_on_rank_0(f"since the checkpoint, something has changed: {size_change}.")
+                self._say_on_rank_0(size_change)
             if self._position.resuming:
                 self._finish_resume(cursor)
             else:

@@ -6,6 +6,7 @@ import pkgutil
 import runpy
 import sys
 import types
+from collections.abc import Collection
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from relight.runtime.bootstrap import activate
 from relight.runtime.standby import StandbySocket
 from relight.util.import_hooks import SLOW_MODULES, import_without_gc
 from relight.util.process import ProcessId
+from relight.util.shadowing import forget_shadowed
 
 
-def main() -> None:
+def main(loaded_by_python: Collection[str]) -> None:
     """Protect this process, and run the script that the command line names."""
     for name in SLOW_MODULES:
         import_without_gc(name)
@@ -32,7 +34,7 @@ def main() -> None:
     events.joined(ProcessId.current())
     mode = activate(events, config, standby.ask_for_standby if standby else None)
     try:
-        _run(config.program)
+        _run(config.program, loaded_by_python)
     except SystemExit as leaving:
         mode.script_exited(leaving)
         raise
@@ -42,7 +44,7 @@ def main() -> None:
         raise
 
 
-def _run(program: Program) -> None:
+def _run(program: Program, loaded_by_python: Collection[str]) -> None:
     """Run the program as `__main__`, with the arguments and the path that `python` would give it."""
     script = types.ModuleType("__main__")
     vars(script).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
@@ -53,17 +55,18 @@ def _run(program: Program) -> None:
     # What the interpreter calls for -m. The public run_module takes `__main__` away again before threads have ended.
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     if program.is_module:
-        _import_from(os.getcwd())
+        _import_from(os.getcwd(), loaded_by_python)
         run_as_main(program.name)
     elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
         sys.path.insert(0, path)
         run_as_main("__main__", alter_argv=False)
     else:
-        _import_from(os.path.dirname(os.path.realpath(path)))
+        _import_from(os.path.dirname(os.path.realpath(path)), loaded_by_python)
         vars(script).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
 
 
-def _import_from(folder: str) -> None:
+def _import_from(folder: str, loaded_by_python: Collection[str]) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, folder)
+        forget_shadowed(loaded_by_python)

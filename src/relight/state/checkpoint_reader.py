@@ -28,7 +28,7 @@ from relight.state.serialize.sharding import Templates, read_shards, spread_like
 from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
 from relight.torch_utils.distributed import own_rank
-from relight.torch_utils.modules import parameters_of
+from relight.torch_utils.modules import parameters_of, unwrap_scheduler
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import age, listed
@@ -175,7 +175,7 @@ class CheckpointReader:
         entry = self.entries[saved]
         if isinstance(obj, nn.Module):
             return self._model_misfit(saved, obj)
-        if entry.type not in (type_of(obj), type_of(_without_accelerate(obj))):
+        if entry.type not in (type_of(obj), type_of(unwrap_scheduler(obj))):
             return f"it is of type {type_of(obj)}, and the saved one of type {entry.type}"
         if isinstance(obj, Optimizer):
             have = [len(group["params"]) for group in obj.param_groups]
@@ -189,15 +189,11 @@ class CheckpointReader:
             return f"the checkpoint lacks {listed(missing)}"
         if surplus := [key for key in saved_keys if key not in state]:
             return f"the model lacks {listed(surplus)}"
-        for key, tensor in self.tensors(saved).items():
-            value = state.get(key)
+        tensors = self.tensors(saved)
+        for key, value, tensor in ((key, value, tensors[key]) for key, value in state.items() if key in tensors):
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
                 return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
         return None
-
-
-def _without_accelerate(obj: Any) -> Any:
-    return obj.scheduler if type(obj).__module__ == "accelerate.scheduler" else obj
 
 
 @contextmanager

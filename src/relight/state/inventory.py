@@ -61,7 +61,7 @@ class Inventory:
     def __init__(self, state: State) -> None:
         self.entries: list[Described] = []
         self.notes = list(state.notes)
-        self.failures: list[str] = []  # the notes on objects that are missing as a whole
+        self.failures: list[str] = []  # the notes on objects that are missing as a whole, and matter to the training
         self.is_whole, self.lacks_weights = not state.lacks_weights, state.lacks_weights
         self._state, self._refused = state, refusals([named.obj for named in state.objects])
         for named in state.objects:
@@ -75,9 +75,9 @@ class Inventory:
         """Return the fields of the manifest that say how complete the checkpoint is."""
         return {"exact": exact and self.is_whole, "notes": self.notes, "lacks_weights": self.lacks_weights}
 
-    def note_failure(self, name: str, why: str) -> None:
-        self.failures.append(f"{name} could not be saved: {why.rstrip('.')}.")
-        self.notes.append(self.failures[-1])
+    def note_failure(self, name: str, why: str, *, matters: bool = True) -> None:
+        self.notes.append(f"{name} could not be saved: {why.rstrip('.')}.")
+        self.failures += self.notes[-1:] if matters else []
         self.is_whole = False
 
     def _add(self, named: NamedObject) -> None:
@@ -90,11 +90,16 @@ class Inventory:
         except torch.AcceleratorError:
             raise
         except Exception as error:
-            self.note_failure(named.name, reason(error))
+            self.note_failure(named.name, reason(error), matters=not self._is_untrained_model(named))
             return
         self.entries.append(entry)
         self.notes += entry.notes
         self.is_whole &= entry.encoded.is_whole or named.name == POSITION
+
+    def _is_untrained_model(self, named: NamedObject) -> bool:
+        if named is self._state.objects[0] or not isinstance(named.obj, nn.Module):
+            return False
+        return {id(weight) for weight, _ in self._trained()}.isdisjoint(map(id, parameters_in(named.obj)))
 
     def _check_trained(self) -> None:
         saved = set[tuple[int, int]]().union(*(entry.encoded.addresses for entry in self.entries))

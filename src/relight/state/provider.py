@@ -19,7 +19,7 @@ from relight.state.rescue import parameter_bytes
 from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.plain import has_own_format, is_customised
 from relight.torch_utils import compat
-from relight.torch_utils.modules import parameters_in, unwrap_optimizer
+from relight.torch_utils.modules import parameters_in, unwrap_optimizer, unwrap_scheduler
 from relight.torch_utils.variables import Variables, named_objects
 from relight.util.format import listed
 
@@ -63,7 +63,7 @@ class DeclaredState:
     def __init__(
         self, objects: list[NamedObject], at_finish: Callable[[], None], loop: LoopTracker, history: TrainingHistory
     ) -> None:
-        self.objects = objects
+        self.objects, self._variables = objects, {named.variable for named in objects}
         self.at_finish = at_finish  # for when the script has ended well
         self._loop, self._history, self._search = loop, history, _RepeatedSearch(loop, history)
         self.open_loops = 0  # those of the `Run` that have begun and not run to their end
@@ -82,10 +82,12 @@ class DeclaredState:
     def _undeclared(self, variables: Variables) -> list[NamedObject]:
         declared = {id(unwrap_optimizer(named.obj)) for named in self.objects}
         optimizers = [named.obj for named in self.objects if isinstance(named.obj, Optimizer)]
+        declared |= {id(unwrap_scheduler(named.obj)) for named in self.objects}
         found = companions_of(optimizers, self._loop.models, variables)
         found += self._history.stepped_after(self._trained_before)
         taken = {POSITION, *(named.name.lower() for named in self.objects)}
-        state = name_objects([obj for obj in found if id(obj) not in declared], variables, taken)
+        free = {key: variable for key, variable in variables.items() if variable[0] not in self._variables}
+        state = name_objects([obj for obj in found if id(obj) not in declared], free, taken)
         return [
             replace(named, plain=_is_read_plainly(named.obj), only_checked=isinstance(named.obj, Optimizer))
             for named in state

@@ -53,7 +53,7 @@ class RankAgent:
         if writer := self._group().ranks[rank].writer:
             writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
         if not self._config.reports_itself:
-            self._wait_for_other_ranks(outcome)
+            self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
         finalize_checkpoints(self._memory, self._events)
         return exit_code
 
@@ -85,8 +85,8 @@ class RankAgent:
         if self._config.reports_itself:
             say(ending_text([incident], "", self._events.ranks))
 
-    def _wait_for_other_ranks(self, outcome: Outcome) -> None:
-        """Hold on to both slots until the other ranks have ended, and end those ranks if this one did not finish.
+    def _wait_for_other_ranks(self, *, has_failed: bool) -> None:
+        """Hold on to both slots until the other ranks have ended, and end those ranks if this one has failed.
 
         Should another rank die before it has taken the newest snapshot, this rank's older one is needed after all.
         """
@@ -95,7 +95,7 @@ class RankAgent:
             run_state, waited_s = run_state_if_readable(self._events.folder), time.monotonic() - began
             ranks = run_state.group.ranks if run_state.group else {}
             left = [rank for rank in range(self._events.ranks) if rank not in ranks or ranks[rank].exit_code is None]
-            if outcome != "finished" and left and (run_state.stops or waited_s > _GRACE_S):
+            if has_failed and left and (run_state.stops or waited_s > _GRACE_S):
                 abort(self._events)
             if self._spawner.told_to_stop:
                 deadline = min(deadline, time.monotonic() + 2 * _GRACE_S)

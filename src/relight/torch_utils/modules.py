@@ -119,6 +119,10 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def unwrap_scheduler(scheduler: object) -> object:
+    return vars(scheduler)["scheduler"] if type(scheduler).__module__ == "accelerate.scheduler" else scheduler
+
+
 def unwrapped_path(model: nn.Module, path: str) -> str:
     """Return a module's path or a state dict's key, without the levels that wrappers add."""
     kept = []

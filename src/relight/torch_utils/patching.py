@@ -24,19 +24,23 @@ def contained(around: Function, part: str) -> Function:
 
     def handler(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         results: list[Any] = []
-        was_called = False
+        raised: list[int] = []  # Holding the error itself would make a cycle, and keep its frames' tensors alive.
 
         def call_original(*args: Any, **kwargs: Any) -> Any:
-            nonlocal was_called
-            was_called = True
-            results.append(original(*args, **kwargs))
+            try:
+                results.append(original(*args, **kwargs))
+            except Exception as error:
+                raised.append(id(error))
+                raise
             return results[0]
 
         try:
             return around(call_original, *args, **kwargs)
         except Exception as error:
-            if (was_called and not results) or not warn_once.swallows(error):
+            if id(error) in raised or not warn_once.swallows(error):
                 raise
+            if raised and error.__context__:
+                raise error.__context__ from None
         return results[0] if results else original(*args, **kwargs)
 
     return handler

@@ -11,10 +11,9 @@ _OWN_NUMBERS = 64
 
 def moved_up(number: int, wanted: int = 0) -> int:
     """Move a descriptor to a high number, which the script's own files are the last to get, and return that."""
-    import fcntl  # Windows has neither, and `relight --help` imports this module.
-    import resource
+    import fcntl  # Windows has none, and `relight --help` imports this module.
 
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = os.sysconf("SC_OPEN_MAX")
     lowest = wanted or (limit if 0 < limit < _HIGHEST else _HIGHEST) - _OWN_NUMBERS
     if number < lowest:
         with suppress(OSError):

@@ -71,6 +71,8 @@ def _write(slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Ori
     snapshot = slot.manifest()
     step, part = snapshot["step"], RankPart(**snapshot.pop("part")) if "part" in snapshot else None
     objects, process = snapshot.pop("objects"), ProcessId(**snapshot.pop("process"))
+    if periodic and slot.disk is PersistState.WRITTEN:  # If it is no longer there, it has made room for the script.
+        return None
     on_disk, _ = list_checkpoints(folder)
     if part and slot.disk is PersistState.WRITTEN:
         return next((joined for joined in own_checkpoints(folder) if joined.step >= step and joined.ranks > 1), None)

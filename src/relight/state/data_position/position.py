@@ -97,7 +97,11 @@ class DataPosition:
         """Note the size of this pass's data, and say once if it was another before the resume."""
         size, before = cursor.size_in_words, self._saved_sizes.pop(self._pass, None)
         self._sizes = {number: old for number, old in self._sizes.items() if number < _MAX_SIZES} | {self._pass: size}
-        return f"the data's length is {size}, and was {before}" if size and before and size != before else None
+        return (
+            f"the data's length is {size}, and was {before} before the resume."
+            if size and before and size != before
+            else None
+        )
 
     def leave_pass(self, cursor: LoaderCursor, line: str) -> None:
         """Keep the random state after a pass, for a later resume that leaves this pass out."""
