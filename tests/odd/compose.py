@@ -60,7 +60,8 @@ def fit(number, at_end=lambda: None):
     return dict(locals(), backward=None, update=None)
 
 def fault():
-    builtins.print(json.dumps(lines, indent=0, sort_keys=True), digest(torch.get_rng_state()), flush=True)
+    random_state = digest(torch.get_rng_state()) if all_built.parties == 1 else None
+    builtins.print(json.dumps(lines, indent=0, sort_keys=True), random_state, flush=True)
     if sys.argv[1:]:
 {fault}
     else:

@@ -170,7 +170,7 @@ OPTIMIZERS = {
     "Adam": "optimizers = [torch.optim.Adam(weights, 0.01)]",
     "two": "optimizers = [torch.optim.SGD(weights[:1], 0.01), torch.optim.RMSprop(weights[1:], 0.001)]",
     "closure": """
-        optimizers = [torch.optim.Adagrad(weights, 0.01)]
+        optimizers = [torch.optim.Adamax(weights, 0.01)]
         update = lambda backward: optimizers[0].step(backward)
     """,
     "takes the model": """
