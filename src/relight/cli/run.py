@@ -37,7 +37,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     type=click.Choice(POLICIES),
     default="stop",
     show_default=True,
-    help="What to do with a step that has a bad index or non-finite gradients.",
+    help="What to do with a step that has a bad index or non-finite gradients. warn lets NaN through.",
 )
 @click.option(
     "--max-restarts",

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker
-from relight.torch_utils import compat
+from relight.torch_utils import compat, module_compat
 from relight.torch_utils.modules import has_values, modules_in, parameters_of
 from relight.util.weak import WeakMap
 
@@ -93,7 +93,11 @@ class TrainingHistory(LoopListener):
         unplaced = {id(weight): weight for weight in parameters_of(optimizer) if has_values(weight)}
         layers = []
         for module in (module for root in self._loop.models.roots for module in modules_in(root)):
-            if [weight for _, weight in compat.own_parameters(module) if unplaced.pop(id(weight), None) is not None]:
+            if [
+                weight
+                for _, weight in module_compat.own_parameters(module)
+                if unplaced.pop(id(weight), None) is not None
+            ]:
                 layers.append(weakref.ref(module))
         loose = [compat.weak_tensor(weight) for weight in unplaced.values() if _is_dense(weight)]
         new = self._by_optimizer[optimizer] = Trained(weakref.ref(optimizer), type(optimizer).__name__, layers, loose)

@@ -1,13 +1,9 @@
 """Saving the training state: snapshots into the slots, and checkpoints on disk."""
 
 import gc
-import io
-import os
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,18 +14,17 @@ from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.checkpoint.manifest import Checkpoint, Origin, SaveResult, list_checkpoints
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
-from relight.record.checkpoint.room import make_room, make_room_beside_script, own_checkpoints
+from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints
 from relight.record.checkpoint.shards import RankPart
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
-from relight.report.text import save_result_text
 from relight.runtime.resume import newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.distributed.rank_ownership import part_of, without_replicas
-from relight.state.inventory import State, size_of
+from relight.state.inventory import State
 from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
 from relight.state.rescue import parameter_bytes, rescue
 from relight.state.snapshot.snapshotter import Snapshotter
@@ -40,9 +35,7 @@ from relight.util.errors import RecordError, chain_of
 from relight.util.files import display_path
 
 _SLOW_TO_WRITE_BYTES = 1 << 30
-_FILE_OVERHEAD_BYTES = 1 << 20
 _MAX_FAILURES_SAID = 5
-_FREE_KEEPING_S, _KEEPING_SHARE = 10.0, 0.05  # for last good states, which a script may cause at every other step
 
 
 class Checkpointer(LoopListener):
@@ -74,7 +67,6 @@ class Checkpointer(LoopListener):
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
         self._history, self._said_device = history, False
         self._said_failures: set[str] = set()
-        self._keeping_spent_s, self._since = 0.0, time.monotonic()
         self._warn_once, self._warn_once_disk = WarnOnce("Taking a snapshot"), WarnOnce("Writing a checkpoint")
 
     # Who is in charge
@@ -232,26 +224,6 @@ class Checkpointer(LoopListener):
             remarks.append(f"A resume starts from the snapshot of step {snapshot.step}.")
         return SaveResult(live, remarks=remarks)
 
-    def keep_last_good(self, *, live: bool) -> str:
-        """Write the state from before a bad update, to outlast the run. Return the lines that say what was saved.
-
-        Without `live` the weights are spoiled already, and the last snapshot serves.
-        """
-        started = time.monotonic()
-        if not self._enabled or self._keeping_spent_s > _FREE_KEEPING_S + _KEEPING_SHARE * (started - self._since):
-            return ""
-        try:
-            saved = (
-                SaveResult(self.write_live(self.provider.everything(), "last-good"))
-                if live
-                else self.persist("last-good")
-            )
-        except RecordError as problem:
-            saved = SaveResult(problem=str(problem))
-        prune(self._events.folder)
-        self._keeping_spent_s += time.monotonic() - started
-        return save_result_text(saved)
-
     def write_live(self, state: State, origin: Origin = "rescue") -> Checkpoint | None:
         """Write this rank's share of the state as it is now. Raises RecordError."""
         share, part = self._own_share(state, f"{self._loop.step}-{'live' if origin == 'rescue' else origin}")
@@ -269,13 +241,6 @@ class Checkpointer(LoopListener):
             return SaveResult(persist(self._memory, self._events.folder, origin=origin))
         except RecordError as problem:
             return SaveResult(problem=str(problem))
-
-    def before_scripts_save(self, content: object, target: object) -> None:
-        """Delete periodic checkpoints if they take the room of a file that the script is about to write."""
-        name, folder = getattr(target, "name", None) if isinstance(target, io.IOBase) else target, self._events.folder
-        with suppress(OSError):
-            if isinstance(name, (str, os.PathLike)) and Path(name).parent.stat().st_dev == folder.path.stat().st_dev:
-                make_room(folder, size_of(content) + _FILE_OVERHEAD_BYTES)
 
     def find_latest(self, folder: RunFolder, last_step: int) -> CheckpointReader | None:
         """Return the newest state, in a slot or on disk, from which a `Run` can resume. Raises RecordError."""

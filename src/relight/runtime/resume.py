@@ -11,10 +11,13 @@ from relight.record.folder import RunFolder, runs_at
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
 from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.provider import DeclaredState
+from relight.state.serialize.objects import type_of
 from relight.torch_utils import distributed
 from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.files import display_path
+from relight.util.format import listed
 
 _MAX_RUNS_LOOKED_AT = 20
 
@@ -73,6 +76,17 @@ def _damage(checkpoint: Checkpoint, peers: RankInfo | None) -> str:
     except RecordError as problem:
         found = str(problem)
     return max(distributed.exchange(checkpoint.path.name, found, peers.attempt)) if peers else found
+
+
+def load_companions(source: CheckpointReader, left: list[str], state: DeclaredState) -> str | None:
+    """Load the schedulers and scalers among the entries that the `Run` has `left`, and say what stays behind."""
+    for named in state.companions() if left else ():
+        alike = [name for name in left if name in source.entries and source.entries[name].type == type_of(named.obj)]
+        if named.name in alike or len(alike) == 1:
+            saved = named.name if named.name in alike else alike[0]
+            source.load({saved: named.obj}, {saved: saved})
+            left = [name for name in left if name != saved]
+    return f"{listed(left)} could not be put back" if left else None
 
 
 def mention_unfinished(program: Program, own: RunFolder) -> None:

@@ -19,7 +19,7 @@ from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION
 from relight.record.events.reader import read_run_state, run_state_if_readable
 from relight.record.policy import Policy
 from relight.runtime.bootstrap import protect_this_process
-from relight.runtime.resume import mention_unfinished
+from relight.runtime.resume import load_companions, mention_unfinished
 from relight.state import module_flags
 from relight.state.changes import overridden, program_changes, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
@@ -28,7 +28,7 @@ from relight.state.data_position.position import DataPosition
 from relight.state.distributed.ddp_buckets import DdpBucketOrder
 from relight.state.inventory import State
 from relight.state.provider import DeclaredState
-from relight.state.serialize.objects import NamedObject, check_stateful, describe, type_of
+from relight.state.serialize.objects import NamedObject, check_stateful, describe
 from relight.state.serialize.rng import is_generator
 from relight.torch_utils import distributed
 from relight.util.console import say
@@ -292,7 +292,8 @@ class Run:
         if source.ranks != self._events.ranks:
             difference = f"it was saved by {counted(source.ranks, 'rank')}, and is resumed by {self._events.ranks}"
         source.load(self._objects, self._names)
-        difference = difference or self._load_companions(source)
+        left_behind = load_companions(source, source.left_behind(self._objects, self._names), self._state)
+        difference = difference or left_behind
         self._buckets.rebuild(target.get("buckets", []))
         self._training.gate.resume(target["skipped"], module_flags.restore(self._objects, target["extras"]))
         self._position.arrive()
@@ -302,19 +303,6 @@ class Run:
             if source.ranks == self._events.ranks or not self._events.rank:
                 say(f"relight: this resume is not exact: {why}.")
         self._loop.resume(source.step)
-
-    def _load_companions(self, source: CheckpointReader) -> str | None:
-        """Load the schedulers and scalers that were saved though not passed. Return what had to be left behind."""
-        if not (left := source.left_behind(self._objects, self._names)):
-            return None
-        for named in self._state.companions():
-            same_type = [
-                name for name in left if name in source.entries and source.entries[name].type == type_of(named.obj)
-            ]
-            if saved := named.name if named.name in same_type else same_type[0] if len(same_type) == 1 else None:
-                source.load({saved: named.obj}, {saved: saved})
-                left.remove(saved)
-        return f"{listed(left)} could not be put back" if left else None
 
 
 class _Batches(Generic[Item]):

@@ -10,7 +10,7 @@ from relight.guard.gate.gate import Gate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker
 from relight.runtime.signals import DeferredSigint
-from relight.torch_utils import compat, cuda
+from relight.torch_utils import compat, cuda, module_compat
 from relight.torch_utils.callsite import optimizer_steps_under_way
 from relight.torch_utils.compat import dynamo_skip
 from relight.torch_utils.overrides import takes_closure
@@ -53,7 +53,7 @@ class StepHooks(LoopListener):
         self._remove_last_hook()
         self._gate.begin_step()
         self._loop.models.add_optimizer(optimizer, self._loop.thread)  # An unpickled one has run no __init__.
-        if not compat.has_step_hooks(optimizer):
+        if not module_compat.has_step_hooks(optimizer):
             return self._after_hooks(optimizer, args, kwargs)
         # The script's hooks may repair the gradients, or spoil them. torch calls this one after all of them.
         self._last_hook = optimizer.register_step_pre_hook(self._after_hooks)

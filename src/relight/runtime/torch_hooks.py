@@ -9,22 +9,26 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from relight.loop.data.batches import Batch
 from relight.loop.listener import LoopListener
-from relight.runtime.checkpointer import Checkpointer
+from relight.record.checkpoint.room import is_on_same_disk, make_room
+from relight.record.events.writer import EventWriter
 from relight.runtime.step_hooks import Arguments
 from relight.runtime.threads import ThreadTraining, TrainingThreads
 from relight.runtime.workers import around_process_start
-from relight.torch_utils import compat, cuda
+from relight.state.inventory import size_of
+from relight.torch_utils import compat, cuda, module_compat
 from relight.torch_utils.compat import LoaderIterator, dynamo_skip
 from relight.torch_utils.patching import contained, wrap
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.patches import Function, Patch
 
+_FILE_OVERHEAD_BYTES = 1 << 20
+
 
 class TorchHooks(LoopListener):
     """Installs the hooks and patches. No error of relight's own gets from one of them to the script."""
 
-    def __init__(self, threads: TrainingThreads, checkpointer: Checkpointer, undo: ExitStack) -> None:
-        self._threads, self._checkpointer, self._undo = threads, checkpointer, undo
+    def __init__(self, threads: TrainingThreads, events: EventWriter, undo: ExitStack) -> None:
+        self._threads, self._events, self._undo = threads, events, undo
         self._follows_groups = False
         self._warn_once = WarnOnce("Following the optimizer's step")
 
@@ -76,7 +80,8 @@ class TorchHooks(LoopListener):
         if training := self._threads.own():
             compat.unobserved(training.gate.before_save)
         content, target, *_ = *args, *kwargs.values(), None, None
-        compat.unobserved(self._checkpointer.before_scripts_save, content, target)
+        if is_on_same_disk(folder := self._events.folder, target):
+            make_room(folder, compat.unobserved(size_of, content) + _FILE_OVERHEAD_BYTES)
         return original(*args, **kwargs)
 
     def _around_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +102,7 @@ class TorchHooks(LoopListener):
 
     def _around_scale(self, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         scaled = original(scaler, *args, **kwargs)
-        self._threads.claim().gate.note_loss_scale(compat.unobserved(compat.scale_of, scaler))
+        self._threads.claim().gate.note_loss_scale(compat.unobserved(module_compat.scale_of, scaler))
         return scaled
 
     def _around_scaler_step(self, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
+from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
 from relight.runtime.stop_points import StopPoints
 from relight.runtime.threads import ThreadTraining, TrainingThreads
@@ -57,10 +58,10 @@ class Training:
         self.checkpointer = Checkpointer(loop, self.history, gate.weights, events, memory, writer, config)
         self.batch_notes = BatchNotes(events, memory)
         self.stop = StopPoints(loop, self.checkpointer, stop_now)
-        hooks = TorchHooks(self.threads, self.checkpointer, self._undo)
+        hooks = TorchHooks(self.threads, events, self._undo)
         self.threads.is_pinned = lambda: self.checkpointer.declared
         gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
-        gate.keep_good_state = self.checkpointer.keep_last_good
+        gate.keep_good_state = LastGoodState(self.checkpointer, events).keep
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
         loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)

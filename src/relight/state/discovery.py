@@ -12,7 +12,7 @@ from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
 from relight.record.checkpoint.manifest import MAIN_MODEL
 from relight.state.serialize.objects import NamedObject
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.modules import (
     distinct,
     has_parameters,
@@ -47,7 +47,7 @@ def companions_of(optimizers: Sequence[Optimizer], models: ModelRegistry, variab
     found = distinct([*(obj for _, obj in variables.values()), *models.companions])
     wanted = {id(unwrap_optimizer(optimizer)) for optimizer in optimizers}
     schedulers = [obj for obj in found if is_scheduler(obj) and id(unwrap_optimizer(vars(obj)["optimizer"])) in wanted]
-    parts = {id(part) for scheduler in schedulers for part in compat.inner_schedulers(scheduler)}
+    parts = {id(part) for scheduler in schedulers for part in module_compat.inner_schedulers(scheduler)}
     scalers = [obj for obj in found if issubclass(type(obj), GradScaler) and vars(obj).get("_enabled") and optimizers]
     return [obj for obj in (*schedulers, *scalers) if id(obj) not in parts]
 

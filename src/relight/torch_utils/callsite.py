@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from relight.incidents.incident import Phase
-from relight.torch_utils.compat import MODULE_CALL
+from relight.torch_utils.module_compat import MODULE_CALL
 from relight.util.entrypoints import PACKAGE
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch's that relight uses, so that a new torch release has one file to break."""
+"""The private names of torch's dispatcher, autograd, tensors and loaders, so that a new release breaks few files."""
 
 import contextlib
 import enum
@@ -15,7 +15,6 @@ from torch._ops import OpOverload
 from torch.autograd.graph import Node
 from torch.jit import _builtins as script_builtins
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import _utils as loader_utils
@@ -27,10 +26,6 @@ Op = OpOverload
 Keys = DispatchKeySet
 LoaderIterator = dataloader._BaseDataLoaderIter
 PARSE_TO = "_parse_to"
-MODULE_CALL = "_call_impl"
-ADD_OWN_STATE = "_save_to_state_dict"
-COMPILED_MODULE = "_orig_mod"
-MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 DispatchMode = TorchDispatchMode
 leaves_in = tree_leaves
@@ -209,7 +204,7 @@ def backward_unseen(losses: Sequence[Tensor], gradients: Sequence[Tensor]) -> No
     run(tuple(losses), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
-# Tensors and modules
+# Tensors
 
 
 def tensors_in(*trees: object) -> list[Tensor]:
@@ -309,72 +304,6 @@ def plain_values(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def attributes_of(module: nn.Module) -> dict[str, Any]:
-    """Return a module's `__dict__`. A traced module keeps its contents in a second module."""
-    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return vars(names["_actual_script_module"]) if "_actual_script_module" in names else names
-
-
-def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return _registered(module, "_modules")
-
-
-def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _registered(module, "_parameters")
-
-
-def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _registered(module, "_buffers")
-
-
-def _registered(module: nn.Module, registry: str) -> list[tuple[str, Any]]:
-    members = attributes_of(module).get(registry, {})  # A half-built module has none.
-    return [(name, member) for name, member in list(members.items()) if member is not None]
-
-
-def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Tensor | None], str, bool]]:
-    """Return the dict and key of each of the module's own buffers, which may be replaced, and whether it is saved."""
-    names = attributes_of(module)
-    buffers, unsaved = names.get("_buffers", {}), names.get("_non_persistent_buffers_set", ())
-    return [(buffers, name, name not in unsaved) for name in buffers.keys()]  # noqa: SIM118 (TorchScript's has no iter)
-
-
-def child(module: nn.Module, name: str) -> nn.Module | None:
-    children = attributes_of(module).get("_modules", {})
-    return children[name] if name in children else None  # noqa: SIM401 (TorchScript's has no get)
-
-
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
-    return [hook for kind in kinds for _, hook in _registered(module, kind)]
-
-
-def state_dict_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """Return the hooks that run before and after the module adds itself to a state dict."""
-    kinds = ("_state_dict_pre_hooks", "_state_dict_hooks")
-    before, after = ([hook for _, hook in _registered(module, kind)] for kind in kinds)
-    return before, after
-
-
-def is_built(module: nn.Module) -> bool:
-    """Return whether `Module.__init__` has run."""
-    return "_modules" in attributes_of(module)
-
-
-# Optimizers
-
-
-def inner_schedulers(scheduler: object) -> list[object]:
-    """Return the parts of a `SequentialLR` or a `ChainedScheduler`, whose states it includes."""
-    return list(vars(scheduler).get("_schedulers", ()))
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Return whether hooks besides relight's one global hook run before the optimizer's step."""
-    everywhere = sys.modules[Optimizer.__module__]._global_optimizer_pre_hooks
-    return len(everywhere) > 1 or bool(vars(optimizer).get("_optimizer_step_pre_hooks"))
-
-
 # Memory
 
 
@@ -386,20 +315,6 @@ def allocator_is_ready() -> bool:
 def allocator_stats(index: int) -> dict[str, Any]:
     """Return `torch.accelerator.memory_stats` without its flattening and sorting, which take most of its time."""
     return torch._C._accelerator_getDeviceStats(index)
-
-
-def scale_of(scaler: Any) -> Tensor | None:
-    """Return a GradScaler's factor as a tensor, since `get_scale` waits for the device."""
-    scale = getattr(scaler, "_scale", None)
-    return None if scale is None else cast(Tensor, scale.reshape(()))
-
-
-def scaler_state(scaler: Any) -> dict[str, Any]:
-    """Return a GradScaler's state dict with its two counters as tensors, since `state_dict` waits for the device."""
-    if scaler._scale is None:
-        return torch.amp.GradScaler.state_dict(scaler)
-    settings = {name: getattr(scaler, f"_{name}") for name in ("growth_factor", "backoff_factor", "growth_interval")}
-    return settings | {"scale": scaler._scale, "_growth_tracker": scaler._growth_tracker}
 
 
 def fake_mode() -> Any:
@@ -464,8 +379,3 @@ def fetcher_of(iterator: LoaderIterator) -> Any:
         return None
     fetcher_type = loader_utils.fetch._MapDatasetFetcher
     return fetcher_type(iterator._dataset, iterator._auto_collation, iterator._collate_fn, drop_last=False)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Return whether this is the wrapper that `torch.compile` makes, without importing the compiler."""
-    return issubclass(type(module), getattr(sys.modules.get("torch._dynamo"), "OptimizedModule", ()))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relight.torch_utils import compat
+from relight.torch_utils import compat, module_compat
 from relight.util.import_hooks import collector_paused
 
 Instance = TypeVar("Instance")
@@ -44,8 +44,8 @@ def distinct(objects: list[Instance]) -> list[Instance]:
 
 def outermost(modules: list[nn.Module]) -> list[nn.Module]:
     """Return the modules that are not a child of any other in the list."""
-    built = [module for module in modules if compat.is_built(module)]
-    children = {id(child) for module in built for _, child in compat.own_children(module)}
+    built = [module for module in modules if module_compat.is_built(module)]
+    children = {id(child) for module in built for _, child in module_compat.own_children(module)}
     return [module for module in built if id(module) not in children]
 
 
@@ -57,7 +57,7 @@ def named_modules_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if id(module) not in seen:
             seen.add(id(module))
             yield path, module
-            waiting += [(joined(path, name), child) for name, child in reversed(compat.own_children(module))]
+            waiting += [(joined(path, name), child) for name, child in reversed(module_compat.own_children(module))]
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
@@ -68,7 +68,7 @@ def named_parameters_in(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield what `named_parameters` does, in the same order."""
     seen = set()
     for path, module in named_modules_in(model):
-        for name, parameter in compat.own_parameters(module):
+        for name, parameter in module_compat.own_parameters(module):
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield joined(path, name), parameter
@@ -79,7 +79,7 @@ def parameters_in(model: nn.Module) -> list[Tensor]:
 
 
 def buffers_in(model: nn.Module) -> list[Tensor]:
-    return distinct([buffer for module in modules_in(model) for _, buffer in compat.own_buffers(module)])
+    return distinct([buffer for module in modules_in(model) for _, buffer in module_compat.own_buffers(module)])
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -87,7 +87,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def in_training_mode(module: nn.Module) -> bool:
-    return bool(compat.attributes_of(unwrap(module)).get("training", True))
+    return bool(module_compat.attributes_of(unwrap(module)).get("training", True))
 
 
 def joined(path: str, name: object) -> str:
@@ -103,11 +103,11 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     engine: Any = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
     if issubclass(type(module), (nn.DataParallel, nn.parallel.DistributedDataParallel, engine)):
         return "module"
-    return compat.COMPILED_MODULE if compat.is_compiled(module) else None
+    return module_compat.COMPILED_MODULE if module_compat.is_compiled(module) else None
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while (attribute := wrapped_attribute(module)) and (inner := compat.child(module, attribute)) is not None:
+    while (attribute := wrapped_attribute(module)) and (inner := module_compat.child(module, attribute)) is not None:
         module = inner
     return module
 
@@ -130,7 +130,7 @@ def unwrapped_path(model: nn.Module, path: str) -> str:
     for name in path.split("."):
         if module is None or name != wrapped_attribute(module):
             kept.append(name)
-        module = compat.child(module, name) if module is not None else None
+        module = module_compat.child(module, name) if module is not None else None
     return ".".join(kept)
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch.optim import Optimizer
 
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import is_script_file
 
 
@@ -31,7 +31,7 @@ def has_own_step(optimizer: Optimizer) -> bool:
 
 def may_change_gradients(optimizer: Optimizer) -> bool:
     """Return whether the script's code runs between the call of `step` and the update."""
-    return compat.has_step_hooks(optimizer) or has_own_step(optimizer)
+    return module_compat.has_step_hooks(optimizer) or has_own_step(optimizer)
 
 
 def takes_closure(optimizer: Optimizer) -> bool:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from relight.record.checkpoint.manifest import MAIN_MODEL
 from relight.torch_utils.callsite import is_users, running_frames
-from relight.torch_utils.compat import is_built
+from relight.torch_utils.module_compat import is_built
 from relight.torch_utils.modules import unwrap, unwrap_optimizer
 from relight.util.errors import chain_of
 

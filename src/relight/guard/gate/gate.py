@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -13,35 +13,26 @@ from torch.optim import Optimizer
 from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.ranges import Number
 from relight.attribution.violation import OpContext, Violation
+from relight.guard.advice import NO_SKIP_ADVICE, SKIP_ADVICE, WARN_ADVICE
 from relight.guard.bounds import Bound
 from relight.guard.errors import error_for
 from relight.guard.gate.consensus import MaxSeverity, RankConsensus
-from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.guard.gate.optimizers import SharedGradients
 from relight.guard.gate.rollback import Rollback
 from relight.guard.gate.skips import SkipBudget
+from relight.guard.gate.trial import Trial
 from relight.guard.gate.weight_check import WeightCheck, any_nan
 from relight.guard.gate.window import AccumulationWindow, CheckResult
-from relight.incidents.advice import Advice, Need
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import CandidateBatches
 from relight.loop.listener import LoopListener, Update, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.distributed import own_rank, world_size
-from relight.torch_utils.modules import parameters_of
-from relight.torch_utils.overrides import has_own_step
 from relight.torch_utils.warn_once import WarnOnce
 
-SKIP_ADVICE = Advice.when(Need.POLICY, "To drop such batches and go on: {skip}")
-NO_SKIP_ADVICE = Advice.when(
-    Need.POLICY,
-    "The policy skip drops only a training step's update. This op ran outside a step, as in an evaluation, where "
-    "going on would give a wrong result: mend the value there too.",
-)
-_WARN_ADVICE = Advice.when(Need.POLICY, "If the script recovers by itself, or is a sweep, let it go on: {warn}")
 # What ranks tell each other. NaN gradients spread to every rank, so a cause that only its source can see ranks higher.
 _SEVERITIES = (
     None,
@@ -56,16 +47,6 @@ _ONLY_GRADIENTS = 1
 _MAX_NAN_OVERFLOWS = 10
 _MAX_PENDING_CHECKS = 4096
 _NOTHING_FOUND = CheckResult()
-
-
-class _Trial(NamedTuple):
-    """A step with non-finite gradients, which the script's own optimizer is given the chance to cope with."""
-
-    incident: Incident
-    update: Update
-    parameters: list[Tensor]
-    backup: OptimizerBackup
-    non_finite_before: int
 
 
 class Gate(LoopListener):
@@ -89,7 +70,7 @@ class Gate(LoopListener):
         self._loop, self._builder, self._report = loop, builder, report
         self._window = AccumulationWindow()
         self._nan_overflows = 0  # updates in a row that a GradScaler has dropped for a NaN loss
-        self._trial: _Trial | None = None
+        self._trial: Trial | None = None
         self._warn_once = WarnOnce("The check before an update")
 
     @property
@@ -144,7 +125,7 @@ class Gate(LoopListener):
         if (trial := self._trial) is None:
             return
         self._trial = None
-        failed = trial.backup.non_finite_count() > trial.non_finite_before
+        failed = trial.has_failed()
         worst = self.consensus.worst(int(failed), trial.update.optimizer)
         if failed or (worst and worst.severity):
             self.rollback.take_backup(trial.backup)
@@ -236,7 +217,7 @@ class Gate(LoopListener):
                 self.skips.last.with_details(f"All {self._loop.step} steps were skipped, so nothing was trained.")
             )
         if incident := self._last_check_of_weights():
-            self.stop(incident.with_advice(_WARN_ADVICE))
+            self.stop(incident.with_advice(WARN_ADVICE))
 
     def recover(self, *, step_is_bad: bool, check_weights: bool) -> list[Incident]:
         """Undo the step that an error has cut short, and return the incidents that may lie behind that error."""
@@ -302,7 +283,7 @@ class Gate(LoopListener):
         if overflowed and self._nan_overflows != _MAX_NAN_OVERFLOWS:
             return None
         # If the script's hook has made finite gradients of a loss that is not, that is what it is there for.
-        if not result.non_finite and (result.loss is None or compat.has_step_hooks(update.optimizer)):
+        if not result.non_finite and (result.loss is None or module_compat.has_step_hooks(update.optimizer)):
             return None
         return self._non_finite(result, parameters, overflowed)
 
@@ -319,17 +300,11 @@ class Gate(LoopListener):
         return replace(incident, action="stopped" if result.non_finite and not overflowed else "warned")
 
     def _put_on_trial(self, incident: Incident, update: Update, parameters: list[Tensor]) -> bool:
-        """Let the script's own `step` have non-finite gradients, if what it does with them can be taken back."""
-        optimizer = update.optimizer
+        """Return whether the update is judged only by its result."""
         if incident.cause != "non-finite" or incident.phase == "optimizer" or self.rollback.weights_moved:
             return False
-        if has_own_step(optimizer) and self._trial is None:
-            own = set(map(id, parameters_of(optimizer)))
-            inner = [other for other in self._loop.optimizers if not own.isdisjoint(map(id, parameters_of(other)))]
-            with suppress(torch.OutOfMemoryError):
-                backup = OptimizerBackup(inner)
-                self._trial = _Trial(incident, update, parameters, backup, backup.non_finite_count())
-                self.gradients.forget_checked()
+        self._trial = self._trial or Trial.begin(incident, update, parameters, self._loop.optimizers)
+        self.gradients.forget_checked()
         return self._trial is not None
 
     def _refuse(self, incident: Incident, update: Update, parameters: list[Tensor]) -> None:
@@ -361,7 +336,7 @@ class Gate(LoopListener):
             self.rollback.restore()
 
     def _skip_or_stop(self, incident: Incident, update: Update) -> None:
-        offers = [_WARN_ADVICE] if incident.cause == "non-finite" else []
+        offers = [WARN_ADVICE] if incident.cause == "non-finite" else []
         if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
             self.stop(incident.with_advice(*offers))
         if self.policy != "skip":

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
-from relight.torch_utils import compat
+from relight.torch_utils import compat, module_compat
 from relight.torch_utils.finite import finiteness
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.torch_utils.warn_once import WarnOnce
@@ -26,7 +26,7 @@ class _Buffers:
     """The buffers of one model, and a copy of them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [slot for module in modules_in(model) for slot in compat.buffer_slots(module)]
+        self._slots = [slot for module in modules_in(model) for slot in module_compat.buffer_slots(module)]
         self._first_parameter = next(iter(parameters_in(model)), None)
         self._version_at_copy = 0
         self._seen: list[tuple[int, type]] = []

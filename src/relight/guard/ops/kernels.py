@@ -10,9 +10,10 @@ import torch
 from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.ranges import Number
 from relight.attribution.violation import OpContext, Violation
+from relight.guard.advice import NO_SKIP_ADVICE, SKIP_ADVICE
 from relight.guard.bounds import Bound
 from relight.guard.errors import add_facts
-from relight.guard.gate.gate import NO_SKIP_ADVICE, SKIP_ADVICE, Gate
+from relight.guard.gate.gate import Gate
 from relight.guard.ops.rules import Rule
 from relight.guard.ops.step_heuristic import StepHeuristic
 from relight.guard.ops.table import TABLE

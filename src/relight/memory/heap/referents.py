@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import is_script_file
 from relight.torch_utils.variables import members_of, namespace_of, variables_of
 
@@ -115,7 +115,7 @@ def _attributes(obj: object) -> list[Referent]:
                 with contextlib.suppress(AttributeError):
                     attributes[name] = slot.__get__(obj)
     if issubclass(type(obj), nn.Module):
-        for registry in compat.MODULE_REGISTRIES:
+        for registry in module_compat.MODULE_REGISTRIES:
             attributes.update(attributes.pop(registry, {}).items())
     labelled = _labelled(attributes.items())
     return [(f"[{label[1:]}]" if label[1:].isdecimal() else label, value) for label, value in labelled]

@@ -12,7 +12,7 @@ from types import CodeType
 from torch import nn
 
 from relight.memory.heap.referents import is_scripts_module
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import is_script, running_frames
 from relight.torch_utils.modules import modules_in
 from relight.torch_utils.variables import namespace_of
@@ -41,7 +41,7 @@ def find_append_site(path: str) -> AppendSite | None:
 
 
 def is_in_hook(site: AppendSite, models: list[nn.Module]) -> bool:
-    hooks = (hook for model in models for module in modules_in(model) for hook in compat.hooks_of(module))
+    hooks = (hook for model in models for module in modules_in(model) for hook in module_compat.hooks_of(module))
     codes = {getattr(getattr(hook, "func", hook), "__code__", None) for hook in hooks}
     return any(site in _sites_in(code) for code in codes if code)
 

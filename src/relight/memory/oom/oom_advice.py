@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from relight.memory.oom.breakdown import MemoryBreakdown
 from relight.memory.oom.oom_context import OomContext
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.modules import distinct, modules_in
 from relight.util.format import format_bytes
 
@@ -85,7 +85,7 @@ def _checkpointing(breakdown: MemoryBreakdown, context: OomContext) -> Iterator[
     in_use = any(vars(module).get("gradient_checkpointing") for module in modules)
     in_use |= any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in context.inner_frames)
     in_use |= "checkpoint_sequential" in context.names_in_code
-    layers = sum(not compat.own_children(module) for module in modules)
+    layers = sum(not module_compat.own_children(module) for module in modules)
     if layers >= _MIN_LAYERS and not (in_use or context.evaluating):
         # In about sqrt(n) segments, only their inputs and one segment are held.
         saved = breakdown.activations.saved_bytes * (1 - 2 / math.sqrt(layers))

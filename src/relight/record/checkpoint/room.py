@@ -1,6 +1,8 @@
 """Sharing the disk with the script: periodic checkpoints give way to it, and a rescue goes wherever it fits."""
 
 import errno
+import io
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -54,6 +56,14 @@ def make_room_beside_script(folder: RunFolder, size: int) -> None:
         raise RecordError(
             f"a checkpoint takes {format_bytes(size)}, and the {free} that are free are left to the script."
         )
+
+
+def is_on_same_disk(folder: RunFolder, target: object) -> bool:
+    """Return whether a path or an open file, as `torch.save` takes them, shares its disk with the run folder."""
+    name = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
+    with suppress(OSError):
+        return isinstance(name, (str, os.PathLike)) and Path(name).parent.stat().st_dev == folder.path.stat().st_dev
+    return False
 
 
 def is_out_of_room(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.modules import modules_in, unwrap
 from relight.torch_utils.overrides import is_scripts_code, library_method
 
@@ -19,8 +19,8 @@ def is_customised(obj: object) -> bool:
     if not isinstance(obj, nn.Module):
         return _is_overridden(obj, "state_dict")
     for module in modules_in(unwrap(obj)):
-        before, after = compat.state_dict_hooks(module)
-        is_overridden = _is_overridden(module, "state_dict") or _is_overridden(module, compat.ADD_OWN_STATE)
+        before, after = module_compat.state_dict_hooks(module)
+        is_overridden = _is_overridden(module, "state_dict") or _is_overridden(module, module_compat.ADD_OWN_STATE)
         if is_overridden or any(map(is_scripts_code, (*before, *after))):
             return True
     return False
@@ -35,7 +35,7 @@ def plain_state(obj: object) -> Any:
     if isinstance(obj, nn.Module):
         return _add_module(obj, "", OrderedDict())
     if isinstance(obj, GradScaler):
-        return compat.scaler_state(obj)
+        return module_compat.scaler_state(obj)
     if method := library_method(type(obj), "state_dict"):
         return method(obj)
     return {name: value for name, value in vars(obj).items() if name != "optimizer"}  # as torch's schedulers have it
@@ -57,13 +57,13 @@ def _is_overridden(obj: object, name: str) -> bool:
 
 def _add_module(module: nn.Module, prefix: str, state: Any) -> Any:
     """Do what `Module.state_dict` does, with the hooks and overrides of libraries alone."""
-    before, after = compat.state_dict_hooks(module)
+    before, after = module_compat.state_dict_hooks(module)
     for hook in before:
         if not is_scripts_code(hook):
             hook(module, prefix, False)
-    if add_own_state := library_method(type(module), compat.ADD_OWN_STATE):
+    if add_own_state := library_method(type(module), module_compat.ADD_OWN_STATE):
         add_own_state(module, state, prefix, False)
-    for name, child in compat.own_children(module):
+    for name, child in module_compat.own_children(module):
         _add_module(child, f"{prefix}{name}.", state)
     for hook in after:
         if not is_scripts_code(hook) and (changed := hook(module, state, prefix, {})) is not None:

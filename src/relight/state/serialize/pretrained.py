@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from relight.record.checkpoint.exports import ADAPTER_CONFIG, CONFIG, Exports
 from relight.record.checkpoint.manifest import MAIN_MODEL
-from relight.torch_utils import compat
+from relight.torch_utils import module_compat
 from relight.torch_utils.modules import joined, parameters_in, unwrap, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.weak import WeakMap
@@ -48,7 +48,7 @@ def _pretrained_parts(module: nn.Module, path: str) -> Iterator[tuple[str, Any]]
     if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel) or _is_peft_model(module):
         yield path, module
     else:
-        for name, child in compat.own_children(module):
+        for name, child in module_compat.own_children(module):
             yield from _pretrained_parts(child, joined(path, name))
 
 
