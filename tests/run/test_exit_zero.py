@@ -51,6 +51,7 @@ def sent(name):
 NAN = "x = torch.nan"
 CASES = {
     "Ctrl-C": ({"event": sent("SIGINT")}, "interrupted"),
+    "Ctrl-C, in a function that returns": ({"event": sent("SIGINT"), "call": "train()"}, "interrupted"),
     "Ctrl-C, then exit": ({"event": sent("SIGINT"), "caught": "sys.exit(0)"}, "interrupted"),
     "SIGTERM exits": ({"event": sent("SIGTERM"), "setup": handler("SIGTERM", "sys.exit()")}, "interrupted"),
     "SIGTERM sets a flag": (
@@ -73,6 +74,18 @@ def test_the_weights_are_kept(case, project):
     assert (result.returncode, report["status"], report["checkpoint"]["step"]) == (0, status, 5), result.stderr
     assert load_file(report["checkpoint"]["weights"])["weight"] == torch.tensor(5.0)
     assert result.stderr.count("Saved: weights") == 1
+
+
+def test_the_model_is_held_when_a_function_returns_after_its_last_step(project):
+    setup = handler("SIGTERM", "globals().update(stop=1)")
+    hook = f"optimizer.register_step_pre_hook(lambda *_: {sent('SIGTERM')})"
+    project.relight("run", "--snapshot-every", "100", script(project, hook, setup, call="train()"), "cut")
+    assert load_file(project.report()["checkpoint"]["weights"])["weight"] == torch.tensor(6.0)
+
+
+def test_the_handler_for_ctrl_c_still_counts_as_the_default(project):
+    call = "train(); print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)"
+    assert project.relight("run", script(project, "pass", call=call)).stdout == "True\n"
 
 
 def test_they_are_kept_without_the_command_too(project):

@@ -197,19 +197,25 @@ class SharedMemory:
             if descriptor := self.signal_log():
                 os.write(descriptor, bytes([number]))
 
-    def signals(self) -> set[int]:
-        """Return the signals that the trainer has been sent."""
+    def signal_count(self) -> int:
+        try:
+            return os.lseek(self._files[3].fileno(), 0, os.SEEK_END)
+        except (OSError, IndexError):
+            return 0
+
+    def signals(self, after: int = 0) -> set[int]:
+        """Return the signals that the trainer has been sent, but for the first `after`."""
         with contextlib.suppress(OSError, IndexError):
-            return set(self._read(3))
+            return set(self._read(3, after))
         return set()
 
     def clear_notes(self) -> None:
         for file in self._files[2:]:
             os.ftruncate(file.fileno(), 0)
 
-    def _read(self, index: int) -> bytes:
+    def _read(self, index: int, offset: int = 0) -> bytes:
         descriptor = self._files[index].fileno()
-        return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        return os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset)
 
 
 def _from_parent(number: int) -> Callable[[], int]:

@@ -55,10 +55,8 @@ class Checkpointer(LoopListener):
         config: RunConfig,
     ) -> None:
         # After a restart the slots hold what a single process resumes from.
-        self._discovered = DiscoveredState(
-            loop, history, automatic=not config.restarted or events.rank_info is not None
-        )
-        self.provider: StateProvider = self._discovered
+        self.discovered = DiscoveredState(loop, history, automatic=not config.restarted or events.rank_info is not None)
+        self.provider: StateProvider = self.discovered
         self._snapshotter = Snapshotter(memory, weights.suspect)
         self.schedule = SnapshotSchedule(self._snapshotter, config.snapshot_every)
         self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
@@ -87,7 +85,7 @@ class Checkpointer(LoopListener):
     def release_run(self) -> None:
         """Go back from a `Run` to automatic snapshots, for a process that goes on to other training."""
         if self.declared:
-            self.provider = self._discovered.switch_on()
+            self.provider = self.discovered.switch_on()
             # The snapshots to come lack the position in the data, and will push this one out of its slot.
             if problem := self.persist().problem:
                 say(f"relight: {problem}")
@@ -105,12 +103,12 @@ class Checkpointer(LoopListener):
         is_due = may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer()
         # An untrained model must not replace the snapshot of one that is gone.
         if is_due and not self._history.has_ended_by(self.schedule.last_step or 0):
-            self.snapshot(self._discovered.for_snapshot, overlap=True)
+            self.snapshot(self.discovered.for_snapshot, overlap=True)
 
     def on_before_update(self, step: int) -> None:
         if self.provider.automatic and self.schedule.last_step is None:
             # With no loader this is the last moment before the first update, but the batch may yet prove bad.
-            self.snapshot(self._discovered.for_snapshot, hold=True)
+            self.snapshot(self.discovered.for_snapshot, hold=True)
         with self._warn_once:
             self._snapshotter.before_update()
 
@@ -123,14 +121,14 @@ class Checkpointer(LoopListener):
     def on_stop(self) -> None:
         # A script that catches the error may then leave the function that holds the model.
         if self.provider.automatic and not self._events.rank_info and self.schedule.last_step != self._loop.step:
-            self.snapshot(self._discovered.for_snapshot)
+            self.snapshot(self.discovered.for_snapshot)
 
     def on_step(self, step: int, loss: float) -> None:
         if not self._loop.batch_driven and self.provider.automatic and self.is_due(step):
-            self.snapshot(self._discovered.for_snapshot)
+            self.snapshot(self.discovered.for_snapshot)
 
     def on_cell_end(self) -> None:
-        self._discovered.search_again()
+        self.discovered.search_again()
 
     def snapshot(
         self,
@@ -172,8 +170,8 @@ class Checkpointer(LoopListener):
         """Bring the slots up to date and wait for the copy: a notebook may lie idle for hours now, and then die."""
         self.end_hold(keep=False)
         if has_trained and self.schedule.last_step != self._loop.step and self._loop.phase is not StepPhase.UPDATING:
-            self._discovered.search_again()
-            self.snapshot(self._discovered.for_snapshot)
+            self.discovered.search_again()
+            self.snapshot(self.discovered.for_snapshot)
         self._snapshotter.wait()
 
     def end_hold(self, *, keep: bool) -> None:

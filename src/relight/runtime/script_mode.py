@@ -13,7 +13,6 @@ from relight.record.events.writer import EventWriter
 from relight.runtime.mode import Mode
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.shutdown import ExitReason
-from relight.runtime.signals import log_signals
 from relight.runtime.tracebacks import hide_own_frames, uncaught_error
 from relight.util.console import say
 from relight.util.errors import chain_of
@@ -54,7 +53,7 @@ class ScriptMode(Mode):
 
     def on_protected(self, training: "Training") -> None:
         Patch.THREAD_EXCEPTHOOK.install(self.process.hooks, self._around_thread_excepthook)
-        log_signals(self.process.memory.signal_log(), self.process.hooks)
+        training.watch_interruptions(self.process.memory)
 
     def on_run_made(self) -> None:
         if self._ask_for_standby:

@@ -23,6 +23,7 @@ from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
+from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
 from relight.runtime.stop_points import StopPoints
@@ -82,6 +83,12 @@ class Training:
         self.close()
         if is_worker:
             tie_worker_to_trainer(trainer_pid)
+
+    def watch_interruptions(self, memory: SharedMemory) -> None:
+        """Keep track of the signals that a script handles itself. A notebook's kernel has its own use for them."""
+        interruptions = Interruptions(self.checkpointer.discovered, memory)
+        interruptions.install(self._undo)
+        self.loop.add_listeners(interruptions)
 
     def set_policy(self, policy: Policy) -> None:
         for training in self.threads.all:

@@ -103,6 +103,17 @@ class DiscoveredState:
     def __init__(self, loop: LoopTracker, history: TrainingHistory, *, automatic: bool = True) -> None:
         self.automatic = automatic
         self._loop, self._history, self._search = loop, history, _RepeatedSearch(loop, history)
+        self._held_variables: Variables = {}
+        self._held: list[object] = []
+
+    def hold(self) -> None:
+        """Keep the state alive, and under its present names, though the script lets go of it."""
+        self._held = self._history.latest_objects()
+        variables = named_objects().items()
+        self._held_variables = {key: (name, obj) for key, (name, obj) in variables if type(obj) is not Tensor}
+
+    def let_go(self) -> None:
+        self._held, self._held_variables = [], {}
 
     def switch_on(self) -> "DiscoveredState":
         """Start the automatic snapshots, and return this provider."""
@@ -111,7 +122,7 @@ class DiscoveredState:
 
     def everything(self, error: BaseException | None = None) -> State:
         """Search for the state, also in the frames that `error` has left."""
-        found = find_state(self._loop, self._history, variables := named_objects(error))
+        found = find_state(self._loop, self._history, variables := named_objects(error) | self._held_variables)
         found = [replace(named, plain=is_customised(named.obj) and not has_own_format(named.obj)) for named in found]
         notes, latest = _on_other_threads(found, self._loop), self._history.latest
         lacks_weights = latest is not None and latest.is_gone and bool(latest.layers)

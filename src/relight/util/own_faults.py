@@ -21,6 +21,7 @@ def is_for_script(error: BaseException) -> bool:
     """Return whether an error was marked, or was raised by a signal's handler, which runs wherever the thread is."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    codes = [code for code in codes if code and not _is_own_file(code.co_filename)]
     return _MARK in vars(error) or any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 

@@ -38,6 +38,7 @@ class Patch(enum.Enum):
         "transformers.trainer_callback:CallbackHandler.on_substep_end",
         "Following the Trainer's micro-batches",
     )
+    INTERRUPT = "signal:default_int_handler", None
     EXIT = "sys:exit", None
     EXCEPTHOOK = "sys:excepthook", None
     THREAD_EXCEPTHOOK = "threading:excepthook", None
