@@ -181,3 +181,36 @@ def test_under_warn_a_bad_index_still_raises(device, protect):
     with pytest.raises(IndexError):
         step()
     assert_same(state_of(table), before)
+
+
+def test_a_closure_under_another_name_is_checked(protect):
+    class ByFunction(torch.optim.SGD):
+        def step(self, loss_fn):
+            loss_fn()
+            super().step()
+
+    protected, model = protect("skip"), new_model("cpu")
+    optimizer, before = ByFunction(model.parameters()), state_of(model)
+    optimizer.step(lambda: backward(model, math.nan))
+    assert_same(state_of(model), before)
+    assert [incident.action for incident in protected.incidents] == ["skipped"]
+
+
+def test_under_warn_a_model_that_has_diverged_does_not_cost_another_its_rescue(protect):
+    protected, models = protect("warn"), [new_model("cpu"), new_model("cpu")]
+    optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+    train(models[0], optimizers[0], [1, math.nan, 1])
+    train(models[1], optimizers[1], [1] * 120)
+    checkpoint = protected.shutdown(KeyError()).saved.checkpoint
+    assert [incident.action for incident in protected.incidents] == ["warned", "stopped"]
+    assert checkpoint.step == 123
+    assert_same(load_file(checkpoint.file("model")), state_of(models[1]))
+
+
+def test_under_warn_the_first_good_state_stays(protect):
+    protected, model = protect("warn"), nn.Linear(2, 1)
+    optimizer, good = torch.optim.SGD(model.parameters()), state_of(model)
+    for _ in range(4):
+        train(model, optimizer, [1, math.nan])
+        model.load_state_dict(good)
+    assert [checkpoint.step for checkpoint in list_checkpoints(protected.folder)[0]] == [7, 1]

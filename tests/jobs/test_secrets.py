@@ -71,6 +71,7 @@ def test_ordinary_output_is_left_alone(line):
         "    next_token = sample(logits2, top_k=50)",
         "    token = vocabulary_v2[index]",
         '{"token": "the", "key": "layer1.weight"} token: hello',
+        "loss/token: 2.30258512 Missing key: resnet50backbone --run-key resnet50run2024",
         "PWD=/home/a/run20260101abcdef;OLDPWD=/tmp --state-key model_ema --cache-key=v2",
     ],
 )
@@ -88,6 +89,14 @@ INSIDE_ARGUMENTS = [
     ["--url", f"https://example.invalid/x?a=1&token={PLANTED}"],
     [f"--odbc=Server=h;Pwd={PLANTED}"],
     [f"logger.token={PLANTED}"],
+    [f"postgresql://me:a/{PLANTED}@db/x"],
+    [f"root:{PLANTED}@tcp(db:3306)/x"],
+    [f"jdbc:oracle:thin:me/{PLANTED}@db"],
+    [f"cache:6380,password={PLANTED},ssl=True"],
+    [f'{{"api_keys": ["{PLANTED}"]}}'],
+    [f'[{{"name": "WANDB_API_KEY", "value": "{PLANTED}"}}]'],
+    [f'[["X-Api-Key", "{PLANTED}"]]'],
+    [f'{{"pwd": "{PLANTED}!"}}'],
 ]
 
 
@@ -107,7 +116,7 @@ def test_no_secret_reaches_a_file_a_page_or_a_bundle(project):
             sys.stderr.write(piece)
             sys.stderr.flush()
         model = torch.nn.Linear(1, 1)
-        optimizer = torch.optim.SGD(model.parameters())
+        optimizer = torch.optim.SGD([{{"params": model.parameters(), "config": sys.argv[2]}}])
         model(torch.ones(1)).backward()
         optimizer.step()
         raise ConnectionError("cannot reach Server=h;Uid=me;Pwd={printed};")

@@ -1,6 +1,7 @@
 """A run that exits with code 0 has not always finished."""
 
 import signal
+import sys
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ NAN = "x = torch.nan"
 CASES = {
     "Ctrl-C": ({"event": sent("SIGINT")}, "interrupted"),
     "Ctrl-C, in a function that returns": ({"event": sent("SIGINT"), "call": "train()"}, "interrupted"),
+    "Ctrl-C after an event loop": ({"event": sent("SIGINT"), "setup": "signal.set_wakeup_fd(-1)"}, "interrupted"),
     "Ctrl-C, then exit": ({"event": sent("SIGINT"), "caught": "sys.exit(0)"}, "interrupted"),
     "SIGTERM exits": ({"event": sent("SIGTERM"), "setup": handler("SIGTERM", "sys.exit()")}, "interrupted"),
     "SIGTERM sets a flag": (
@@ -107,7 +109,8 @@ def test_sighup_saves_the_present_state(project):
     assert (result.returncode, project.report()["checkpoint"]["step"]) == (-signal.SIGHUP, 6)
 
 
-def test_a_signal_that_an_event_loop_takes_is_seen(project):
+@pytest.mark.parametrize("command", [[*RELIGHT, "run"], [sys.executable]], ids=["relight run", "python"])
+def test_a_signal_that_an_event_loop_takes_is_seen(command, project):
     wait = """
 async def wait():
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (event := asyncio.Event()).set)
@@ -116,7 +119,7 @@ async def wait():
 kept = train()
 asyncio.run(wait())
 """
-    process = project.start([*RELIGHT, "run", script(project, "pass", call=wait)])
+    process = project.start([*command, script(project, "pass", "import relight; relight.protect()", call=wait)])
     wait_until((project.path / "waiting").exists, "the script waits")
     process.terminate()
     assert (project.finish(process).returncode, project.report()["checkpoint"]["step"]) == (0, 10)

@@ -67,6 +67,12 @@ with Count():
     step(); step()
 print(Count.ops)
 """,
+    "a save of a dict that holds itself": """
+state = {}
+state["all"] = state
+torch.save(state, "own.pt")
+print(signal.set_wakeup_fd(-1))
+""",
     "parameters that are swapped": """
 torch.__future__.set_swap_module_params_on_conversion(True)
 step(); optimizer.zero_grad(); model.double().float(); step()

@@ -217,3 +217,32 @@ def test_a_changed_manifest_is_refused(protect):
     manifest.write_text(manifest.read_text().replace('"lr": 0.01', '"lr": 0.91'))
     with pytest.raises(RecordError, match=r"checkpoint\.json is damaged: its checksum does not match"):
         relight.restore(model=model, dir=protected.folder.path)
+
+
+def test_a_model_that_was_loaded_from_one_that_is_gone_is_saved_beside_the_snapshot(protect):
+    protected, model = protect(snapshot_every=2), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    model.load_state_dict(fit()[1])
+    gc.collect()
+    message = save_result_text(protected.shutdown(KeyError()).saved)
+    snapshot, live = list_checkpoints(protected.folder)[0]
+    assert (snapshot.step, message.endswith(str(live.path))) == (2, True)
+    assert_same(load_file(live.file("other_model")), state_of(model))
+
+
+def test_an_untrained_model_is_not_called_the_weights_after_other_training(protect):
+    protected = protect()
+    fit()
+    gc.collect()
+    model = nn.Linear(1, 1)
+    step(optimizer := torch.optim.SGD([nn.Parameter(torch.ones(1))]))
+    assert "Saved: weights" not in save_result_text(protected.shutdown(KeyError(model, optimizer)).saved)
+
+
+def test_a_tensor_that_joins_its_optimizer_late_outlives_it_too(protect):
+    protected, model, late = protect(), nn.Linear(1, 1), nn.Parameter(torch.ones(1))
+    step(optimizer := torch.optim.SGD(model.parameters()))
+    optimizer.add_param_group({"params": [late]})
+    step(optimizer)
+    del optimizer
+    gc.collect()
+    assert list(load_file(protected.shutdown(KeyError()).saved.checkpoint.file("tensors"))) == ["late"]

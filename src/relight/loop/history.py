@@ -24,6 +24,7 @@ class Trained:
 
     optimizer: weakref.ref[Optimizer]
     kind: str  # the optimizer's class
+    groups: int  # its parameter groups, to which a script may add
     layers: Sequence[Callable[[], object]]  # the modules that own its parameters
     loose: Sequence[Callable[[], Tensor | None]]  # its parameters that are in no module
     step: int = 0  # the count after its latest update
@@ -50,7 +51,7 @@ class TrainingHistory(LoopListener):
         self.latest: Trained | None = None
 
     def on_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._by_optimizer:
+        if optimizer not in self._by_optimizer or self._by_optimizer[optimizer].groups != len(optimizer.param_groups):
             self._add(optimizer)
         self.latest = self._by_optimizer[optimizer]
         self.latest.step = self._loop.step
@@ -100,7 +101,9 @@ class TrainingHistory(LoopListener):
             ]:
                 layers.append(weakref.ref(module))
         loose = [compat.weak_tensor(weight) for weight in unplaced.values() if _is_dense(weight)]
-        new = self._by_optimizer[optimizer] = Trained(weakref.ref(optimizer), type(optimizer).__name__, layers, loose)
+        new = self._by_optimizer[optimizer] = Trained(
+            weakref.ref(optimizer), type(optimizer).__name__, len(optimizer.param_groups), layers, loose
+        )
         with self._lock:
             self._forgotten_step = self.last_step_of_dropped_model()
             kept = [old for old in self._all if old.has_weights and not _is_replaced(old, new)]
@@ -114,4 +117,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _is_replaced(old: Trained, new: Trained) -> bool:
     is_covered = {id(layer()) for layer in old.layers} <= {id(layer()) for layer in new.layers}
-    return old.optimizer() is None and is_covered and not old.loose
+    return old.optimizer() is new.optimizer() or (old.optimizer() is None and is_covered and not old.loose)

@@ -7,12 +7,14 @@ from torch.optim import Optimizer
 
 from relight.util.weak import WeakSet
 
+_STEPS_ALONE = 100  # More than the inner steps of a GAN's critic or of PPO's value function.
+
 
 class StepCounter:
     """Counts the outermost `step()` calls of the leading optimizer, which is the first to be stepped.
 
     Another takes the lead when the training has moved on to it: the leader is gone, or has not stepped since the other
-    was made, or has let the other step through two batches alone.
+    was made, or has let the other step through two batches alone, or, where no batches are seen, 100 times.
     """
 
     def __init__(self, record: Callable[[int], None]) -> None:
@@ -23,7 +25,9 @@ class StepCounter:
         self._batch = self._batch_of_last_step = 0
         self._leader: weakref.ref[Optimizer] | None = None
         self._made_since: WeakSet[Optimizer] = WeakSet()
-        self._stepped_alone: dict[int, int] = {}
+        self._stepped_alone: dict[
+            int, tuple[int, int]
+        ] = {}  # the batch of an optimizer's first such step, and how many
 
     @property
     def main_optimizer(self) -> Optimizer | None:
@@ -53,13 +57,15 @@ class StepCounter:
 
     def note_step(self, optimizer: Optimizer) -> bool:
         """Count the optimizer's step if it leads, and return whether the count rose."""
-        first_batch_alone = self._stepped_alone.setdefault(id(optimizer), self._batch)
+        first_batch_alone, times = self._stepped_alone.get(id(optimizer), (self._batch, 0))
+        self._stepped_alone[id(optimizer)] = first_batch_alone, times + 1
         leader, steps = self.main_optimizer, 1
         if optimizer is not leader:
             if leader is not None and optimizer not in self._made_since:
-                if first_batch_alone == self._batch:
+                if first_batch_alone != self._batch:
+                    steps = 2  # Its first step alone was not counted at the time.
+                elif self.batch_driven or (steps := times + 1) < _STEPS_ALONE:
                     return False
-                steps = 2  # Its first step alone was not counted at the time.
             self._leader = weakref.ref(optimizer)
         self.set(self.count + steps)
         self.batch_driven, self._batch_of_last_step = self._batch != self._batch_of_last_step, self._batch

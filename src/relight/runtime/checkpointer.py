@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from relight.guard.gate.weight_check import WeightCheck
 from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
-from relight.record.checkpoint.manifest import Checkpoint, Origin, SaveResult, list_checkpoints
+from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, Origin, SaveResult, list_checkpoints
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
 from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints
 from relight.record.checkpoint.shards import RankPart
@@ -36,6 +37,7 @@ from relight.util.files import display_path
 
 _SLOW_TO_WRITE_BYTES = 1 << 30
 _MAX_FAILURES_SAID = 5
+_GONE = "the script no longer has the model that it trained."
 
 
 class Checkpointer(LoopListener):
@@ -199,16 +201,16 @@ class Checkpointer(LoopListener):
         doubt = "the weights hold NaN." if non_finite_weights or self._weights.spoiled else None
         doubt = "the error came in the middle of an update." if updating else doubt
         is_gone = self.provider.automatic and self._history.has_ended_by(self.schedule.last_step or 0)
-        doubt = "the script no longer has the model that it trained." if is_gone else doubt
+        doubt = _GONE if is_gone else doubt
         is_incomplete = self._history.latest is not None and self._history.latest.optimizer() is None
         snapshot = self._last_snapshot() if doubt or self.declared or in_parts or is_incomplete else None
+        if is_gone and not in_parts:
+            return self._save_after_training(snapshot, error)
         if snapshot and (doubt or (snapshot.step == step and (self.declared or in_parts))):
-            return _fallback(snapshot, doubt)
+            return self._with_last_good(_fallback(snapshot, doubt))
         if in_parts and (doubt or self.schedule.last_step == step):
             return SaveResult()  # This rank's part of the snapshot is in, and waits for the others.
         try:
-            if is_gone:
-                raise RecordError(doubt)
             live = self.write_live(self._state_to_rescue(error))
         except RecordError as problem:
             if snapshot := snapshot or self._last_snapshot():
@@ -279,6 +281,30 @@ class Checkpointer(LoopListener):
         written = self.persist().checkpoint
         on_disk = [] if self.schedule.in_parts else own_checkpoints(self._events.folder)
         return next((saved for saved in on_disk if saved.resumable or not self.declared), written)
+
+    def _save_after_training(self, snapshot: Checkpoint | None, error: BaseException | None) -> SaveResult:
+        """Return the snapshot of a model that is gone. Models that the script has now are saved, but rank behind it."""
+        remarks = []
+        with suppress(RecordError):
+            found = [named for named in self._state_to_rescue(error).objects if isinstance(named.obj, nn.Module)]
+            others = [replace(named, name="other_model") if named.name == MAIN_MODEL else named for named in found]
+            state, created = State(others, lacks_weights=True), snapshot.created - 0.001 if snapshot else None
+            if others and not self._events.rank and (live := rescue(self._events.folder, state, 0, created=created)):
+                remarks.append(
+                    f"The script's present models, which may have been loaded from it, are in {display_path(live.path)}"
+                )
+        if snapshot is None:
+            self._events.not_saved(_GONE)
+            return SaveResult(problem="\n  ".join([_GONE, *remarks]))
+        return SaveResult(snapshot, remarks=[*_fallback(snapshot, _GONE).remarks, *remarks])
+
+    def _with_last_good(self, saved: SaveResult) -> SaveResult:
+        """Mention a later good state than a `Run`'s snapshot. It lacks the position, so only `restore` loads it."""
+        newest = next(iter(own_checkpoints(self._events.folder)), None)
+        if newest and newest.origin == "last-good" and newest != saved.checkpoint:
+            remark = f"The last good weights, of step {newest.step}, are in {display_path(newest.path)}"
+            return replace(saved, remarks=[*saved.remarks, remark])
+        return saved
 
     def _say_failures(self, failures: Sequence[str]) -> None:
         """Say at once what snapshots lack, and not only after the loss."""

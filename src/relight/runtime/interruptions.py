@@ -4,7 +4,6 @@ A script that handles the signal itself often returns from the function that has
 """
 
 import signal
-import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 
 from relight.loop.listener import LoopListener
 from relight.record.shm import SharedMemory
-from relight.runtime.signals import log_signals
+from relight.runtime.signals import in_main_thread
 from relight.state.provider import DiscoveredState
 from relight.torch_utils.patching import contained
 from relight.util.patches import Function, Patch
@@ -27,7 +26,8 @@ class Interruptions(LoopListener):
         self._signals_seen = 0
 
     def install(self, undo: ExitStack) -> None:
-        log_signals(self._memory.signal_log(), undo)
+        self._log_signals(undo)
+        Patch.ASYNCIO_SIGNAL.install(undo, self._around_asyncio_signal)
         # The name is patched too: asyncio and others compare it with the handler, to see if the script has its own.
         default = signal.default_int_handler
         Patch.INTERRUPT.install(undo, contained(self._around_interrupt, "Holding on to the model after Ctrl-C"))
@@ -43,11 +43,33 @@ class Interruptions(LoopListener):
             if not new.isdisjoint(ORDERS_TO_STOP):
                 self._state.hold()
 
+    def _log_signals(self, undo: ExitStack) -> None:
+        """Have Python append each handled signal's number to the log, whenever no event loop wants the numbers."""
+        log, set_wakeup_fd = self._memory.signal_log(), signal.set_wakeup_fd
+
+        def swap(old: int | None, new: int | None) -> None:
+            if log and in_main_thread() and (present := set_wakeup_fd(new or -1)) != (old or -1):
+                set_wakeup_fd(present)
+
+        def around(original: Function, descriptor: int, /, **options: Any) -> int:
+            previous: int = original(descriptor, **options)
+            if descriptor == -1:
+                swap(None, log)
+            return -1 if previous == log else previous
+
+        swap(None, log)
+        undo.callback(swap, log, None)
+        Patch.WAKEUP_FD.install(undo, around)
+
+    def _around_asyncio_signal(self, original: Function, event_loop: object, number: int) -> None:
+        self._memory.note_signal(number)
+        original(event_loop, number)
+
     def _around_interrupt(self, original: Function, *args: Any) -> None:
         self._state.hold()
         original(*args)
 
 
 def _replace_handler(old: Function, new: Function) -> None:
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is old:
+    if in_main_thread() and signal.getsignal(signal.SIGINT) is old:
         signal.signal(signal.SIGINT, new)

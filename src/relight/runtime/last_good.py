@@ -28,7 +28,9 @@ class LastGoodState:
             return ""
         try:
             if live:
-                saved = SaveResult(checkpointer.write_live(checkpointer.provider.everything(), "last-good"))
+                declared = checkpointer.declared
+                state = declared.everything() if declared else checkpointer.discovered.for_snapshot()
+                saved = SaveResult(checkpointer.write_live(state, "last-good"))
             else:
                 saved = checkpointer.persist("last-good")
         except RecordError as problem:

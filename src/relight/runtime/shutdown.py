@@ -143,7 +143,8 @@ class Shutdown:
         if why.signal:
             if self._events.rank:
                 return ""
-            what = f"stopped by {signal.Signals(why.signal).name}"
+            name = signal.Signals(why.signal).name
+            what = f"the script has handled {name}, and exits with code 0" if why.was_caught else f"stopped by {name}"
         elif incidents:
             is_anothers = self._events.rank_info and all(incident.is_secondary for incident in incidents)
             if why.was_caught:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
@@ -46,14 +46,14 @@ class StopRequest:
 
     def install(self) -> None:
         """Take the signals that are still free. A handler of the script, or of its framework, stays in charge."""
-        if not self._installed and _in_main_thread():
+        if not self._installed and in_main_thread():
             self._installed = True
             for number in DEFERRED_SIGNALS:
                 if signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, self._note)
 
     def uninstall(self) -> None:
-        for number in DEFERRED_SIGNALS if _in_main_thread() else ():
+        for number in DEFERRED_SIGNALS if in_main_thread() else ():
             if signal.getsignal(number) == self._note:
                 signal.signal(number, signal.SIG_DFL)
 
@@ -105,14 +105,14 @@ class DeferredSigint:
         self._pending = False
 
     def hold(self) -> None:
-        if self._handler is None and _in_main_thread():
+        if self._handler is None and in_main_thread():
             handler = _signal.getsignal(signal.SIGINT)
             if callable(handler):
                 self._handler = handler
                 _signal.signal(signal.SIGINT, self._note)
 
     def release(self, frame: FrameType | None = None) -> None:
-        if self._handler is not None and _in_main_thread():
+        if self._handler is not None and in_main_thread():
             handler, self._handler = self._handler, None
             _signal.signal(signal.SIGINT, handler)
             if self._pending:
@@ -130,7 +130,7 @@ class DeferredSigint:
 @contextmanager
 def _handled_by(number: int, handler: Handler) -> Iterator[None]:
     """Set a signal's handler for the block. Does nothing outside the main thread, or over a native handler."""
-    if not _in_main_thread() or signal.getsignal(number) is None:
+    if not in_main_thread() or signal.getsignal(number) is None:
         yield
         return
     previous = signal.signal(number, handler)
@@ -163,24 +163,11 @@ def workers_may_die() -> AbstractContextManager[None]:
     return _handled_by(signal.SIGCHLD, quietly)
 
 
-def log_signals(descriptor: int | None, undo: ExitStack) -> None:
-    """Have Python append each handled signal's number to a file, whichever handler the script sets for it."""
-    if descriptor is None or not _in_main_thread():
-        return
-
-    def swap(old: int, new: int) -> None:
-        if _in_main_thread() and (present := signal.set_wakeup_fd(new)) != old:  # An event loop has its own.
-            signal.set_wakeup_fd(present)
-
-    swap(-1, descriptor)
-    undo.callback(swap, descriptor, -1)
-
-
 def restore_sigterm(handler: Handler | int | None) -> None:
     """Put back the handler that a framework has replaced with its own."""
-    if handler is not None and _in_main_thread():
+    if handler is not None and in_main_thread():
         signal.signal(signal.SIGTERM, handler)
 
 
-def _in_main_thread() -> bool:
+def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

@@ -1,5 +1,7 @@
 """Turning one thread's calls of `optimizer.step()` into the transitions of its loop tracker."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from relight.guard.gate.gate import Gate
 from relight.loop.listener import LoopListener
-from relight.loop.tracker import LoopTracker
+from relight.loop.tracker import LoopTracker, StepPhase
 from relight.runtime.signals import DeferredSigint
 from relight.torch_utils import compat, cuda, module_compat
 from relight.torch_utils.callsite import optimizer_steps_under_way
@@ -76,7 +78,7 @@ class StepHooks(LoopListener):
         if self._open_steps != 1:
             return None
         with self._warn_once:
-            by_position = len(args) > 1 and callable(args[1]) and takes_closure(optimizer)
+            by_position = len(args) > 1 and self._is_closure(args[1], optimizer)
             if isinstance(optimizer, LBFGS):
                 # L-BFGS moves the weights between its calls of the closure, so its step is checked afterwards.
                 compat.unobserved(self._loop.announce_update)
@@ -88,6 +90,13 @@ class StepHooks(LoopListener):
             else:
                 self._begin_update(optimizer)
         return None
+
+    def _is_closure(self, first: object, optimizer: Optimizer) -> bool:
+        """Return whether `step`'s first argument is named as a closure, or is a function and no gradients await."""
+        is_function = inspect.isroutine(first) or isinstance(first, functools.partial)
+        return callable(first) and (
+            takes_closure(optimizer) or (is_function and self._loop.phase is not StepPhase.GRADS_PENDING)
+        )
 
     def _checked(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
         """Return a closure that ends in the gate's check. The step's own hook has fired before the forward pass."""

@@ -21,6 +21,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.policy import Policy
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
+from relight.report.text import not_saved_text
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
 from relight.runtime.interruptions import Interruptions
@@ -121,6 +122,7 @@ class Training:
             LoopTracker(self.loop.models, lambda _: None), self.gate.policy, self._reporter.report
         )
         training.loop.add_listeners(self.history)
+        training.gate.keep_good_state = lambda live: not_saved_text("another thread's steps are the ones that count.")
         return training
 
     def _install(self, hooks: TorchHooks, *, is_rank: bool) -> None:

@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.record.events.reader import RunState
+from relight.torch_utils.tree import flatten
 from relight.util.format import listed
 
 Settings = dict[str, list[dict[str, Any]]]  # by optimizer, for each parameter group
@@ -50,5 +52,13 @@ def overridden(asked: Settings, saved: Settings) -> list[str]:
 
 def _settings_of_group(group: dict[str, Any]) -> dict[str, Any]:
     """Return a group's numbers, with the learning rate that a scheduler has started from."""
-    numbers = {key: value for key, value in group.items() if type(value) in (int, float) and key != "initial_lr"}
-    return numbers | ({"lr": group["initial_lr"]} if type(group.get("initial_lr")) in (int, float) else {})
+    values = {
+        key: value.item() if isinstance(value, Tensor) and not value.ndim else value for key, value in group.items()
+    }
+    numbers = {
+        key: value for key, value in values.items() if all(type(leaf) in (int, float) for leaf in flatten(value))
+    }
+    numbers = {key: tuple(value) if type(value) is list else value for key, value in numbers.items() if key != "params"}
+    if "initial_lr" in numbers:
+        numbers["lr"] = numbers.pop("initial_lr")
+    return numbers

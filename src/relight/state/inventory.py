@@ -69,7 +69,7 @@ class Inventory:
                 self._add(named)
         self._check_trained()
         if self.failures and not any(entry.encoded.addresses for entry in self.entries if entry.named.name != POSITION):
-            raise RecordError(self.failures[0].rstrip("."))
+            raise RecordError(self.failures[0])
 
     def verdict(self, *, exact: bool) -> dict[str, Any]:
         """Return the fields of the manifest that say how complete the checkpoint is."""
@@ -105,7 +105,9 @@ class Inventory:
         saved = set[tuple[int, int]]().union(*(entry.encoded.addresses for entry in self.entries))
         for named in self._state.objects:
             if named.only_checked and not saved.issuperset(map(compat.address_of, _changed_by(named.obj))):
-                self.notes.append(f"{named.name} is not saved: relight.Run was not given it, or what it trains.")
+                self.notes.append(
+                    f"{named.name} is not saved, nor is what it trains resumed: relight.Run was not given it."
+                )
                 self.is_whole = False
         loose: dict[str, Tensor] = {}
         owners, taken = {}, {OWNERS}
@@ -149,7 +151,11 @@ class Inventory:
 def size_of(content: object) -> int:
     """Return about how many bytes it takes to save the tensors, models and optimizers in nested containers."""
     tensors: list[Tensor] = []
-    for leaf in compat.leaves_in(content):
+    try:
+        leaves = compat.leaves_in(content)
+    except RecursionError:  # It holds itself.
+        return 0
+    for leaf in leaves:
         if issubclass(type(leaf), nn.Module):
             tensors += [*parameters_in(leaf), *buffers_in(leaf)]
         else:

@@ -131,6 +131,8 @@ class DiscoveredState:
             notes.append(f"{what} could not be saved: the script no longer has {'them' if latest.is_gone else 'it'}.")
         if not lacks_weights and (step := self._history.last_step_of_dropped_model()):
             notes.append(f"The model that was trained up to step {step} is not in it: the script no longer has it.")
+            models = [named.obj for named in found if isinstance(named.obj, nn.Module)]
+            lacks_weights = all(self._history.last_step_of(model) is None for model in models)
         return State(found, _tensor_names(variables), self._history.orphans(), notes, lacks_weights)
 
     def for_snapshot(self) -> State:

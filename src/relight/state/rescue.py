@@ -28,6 +28,7 @@ def rescue(
     exact: bool = False,
     origin: Origin = "rescue",
     part: RankPart | None = None,
+    created: float | None = None,
 ) -> Checkpoint | None:
     """Write the state to a checkpoint and return it, or None if other ranks' parts are still to come.
 
@@ -49,7 +50,7 @@ def rescue(
             facts: dict[str, Any] = {
                 "step": step,
                 "origin": origin,
-                "created": time.time(),
+                "created": created or time.time(),
                 "process": ProcessId.current(),
             }
             draft.seal(**facts, **inventory.verdict(exact=exact))
@@ -61,6 +62,8 @@ def rescue(
                 with suppress(OSError):
                     return write_wherever_it_fits(folder, write)
             return write(folder, or_less=True)
+    except RecordError:
+        raise
     except torch.AcceleratorError as error:
         raise RecordError("the weights are on a device that can no longer be read.") from error
     except Exception as error:

@@ -51,7 +51,7 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
         lines = [f"relight: restored {listed(list(objects))} from step {source.step} of {source.origin}"]
         if saved_by and saved_by.identity != program.identity and program.cwd:
             lines.append(f"It was saved by {saved_by.name}, not by this script.")
-        lines += [*checkpoint.notes, *_left_behind(source, objects, names), *overridden(asked, _rates(objects))]
+        lines += [*checkpoint.notes, *_left_behind(source, objects, names), *overridden(asked, _unscheduled(objects))]
         passed_over += _other_choices(candidates[position], candidates[position + 1 :], objects)
         say("\n  ".join([*lines, *(f"Passed over {why}" for why in passed_over[:_MAX_REASONS])]))
         return checkpoint.step
@@ -59,10 +59,12 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
     raise RecordError("\n  ".join([f"no checkpoint in {where or 'relight-runs'} fits.", *reasons]))
 
 
-def _rates(objects: Mapping[str, Any]) -> Settings:
-    """Return the learning rates alone. A scheduler may have moved the other settings, and does not keep their start."""
-    found = settings_of(objects).items()
-    return {name: [{key: group[key] for key in group.keys() & {"lr"}} for group in groups] for name, groups in found}
+def _unscheduled(objects: Mapping[str, Any]) -> Settings:
+    """Return the optimizers' settings, less the momentum, which a cyclic scheduler moves without keeping its start."""
+    found = settings_of(objects)
+    for group in (group for groups in found.values() for group in groups if "max_momentum" in group):
+        group.pop("betas" if "betas" in group else "momentum", None)
+    return found
 
 
 def _left_behind(source: CheckpointReader, objects: Mapping[str, Any], names: Mapping[str, str]) -> list[str]:

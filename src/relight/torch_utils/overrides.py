@@ -35,7 +35,7 @@ def may_change_gradients(optimizer: Optimizer) -> bool:
 
 
 def takes_closure(optimizer: Optimizer) -> bool:
-    """Return whether the first argument of `step` is a closure. It may as well be the model, which is callable too."""
+    """Return whether `step` calls its first parameter a closure. It may as well be the model, which is callable too."""
     return _takes_closure(cast(Any, type(optimizer)))
 
 

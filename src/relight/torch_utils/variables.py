@@ -82,7 +82,8 @@ def is_scheduler(obj: object) -> bool:
     if not issubclass(type(members.get("optimizer")), Optimizer) or issubclass(cls, (Optimizer, nn.Module)):
         return False
     has_state = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
-    return has_state and not any(map(_is_model, list(members.values())))
+    is_wrapper = hasattr(cls, "zero_grad")  # such as DeepSpeed's, whose state is one rank's share
+    return has_state and not is_wrapper and not any(map(_is_model, list(members.values())))
 
 
 def expression_for(model: nn.Module, variables: Mapping[str, Any]) -> str | None:

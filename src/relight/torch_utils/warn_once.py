@@ -29,7 +29,7 @@ class WarnOnce:
             return False
         if not self._said:
             self._said = True
-            message = f"relight: {self._part} failed ({type(error).__name__}: {reason(error)})."
+            message = f"relight: {self._part} failed ({type(error).__name__}: {reason(error).rstrip('.')})."
             if not isinstance(error, _CIRCUMSTANCES):
                 message += f" That is relight's fault, not the script's ({own_line(error)})."
             say(f"{message} The run goes on without it.")

@@ -39,6 +39,11 @@ class Patch(enum.Enum):
         "Following the Trainer's micro-batches",
     )
     INTERRUPT = "signal:default_int_handler", None
+    WAKEUP_FD = "signal:set_wakeup_fd", None
+    ASYNCIO_SIGNAL = (
+        "asyncio.unix_events:_UnixSelectorEventLoop._handle_signal",
+        "Seeing the signals that asyncio takes",
+    )
     EXIT = "sys:exit", None
     EXCEPTHOOK = "sys:excepthook", None
     THREAD_EXCEPTHOOK = "threading:excepthook", None

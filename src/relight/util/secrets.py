@@ -10,7 +10,7 @@ from typing import Any
 
 REMOVED = "SECRET-REMOVED"
 _WORD = (
-    r"token|secret|passw(?:or)?d|passphrase|credentials?|jwt"
+    r"token|secret|passw(?:or)?d|passphrase|credentials?|jwt|secret_key_base"
     r"|(?:api|access|secret|private|wandb|auth|account|subscription)[-_]?key"
 )
 # The last word of the option decides, so that --max-tokens and --tokenizer stay. --eos-token names a piece of text.
@@ -21,24 +21,31 @@ _VARIABLE = rf"(?i){_NOT_OF_TEXT}\w*(?:{_WORD})"
 _PERHAPS_WORD = r"key|key_id|pass|pat|pwd|auth|dsn"
 _PERHAPS_VARIABLE = rf"(?i)\w*_(?:{_PERHAPS_WORD})|(?:\w*_)?secret_\w*"
 _PERHAPS_OPTION = rf"(?i)[-+]*(?:[\w.-]*[-_.])?(?:{_PERHAPS_WORD})"
-_RANDOM = r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{12}"
+_RANDOM = r"[A-Za-z0-9]{20}|[0-9a-f]{16}|(?=[a-z0-9]*[A-Z])(?=[A-Z0-9]*[a-z])(?=[A-Za-z]*[0-9])[A-Za-z0-9]{12}"
+_LONG = r"""(?=[^\s"']*[0-9])[^\s"'\\]{12,}"""
 # Each is a credential by its form or its place alone. The group is what has to go.
 _FORMS = (
     r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|AKIA|ASIA|AIza|wandb_v1_)[\w-]{16,})",
     r"(?<![\w-])(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)",
     r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z))",
     # URLs
-    r"://([^/@\s:]*:[^/\s]+|[\w-]{16,})@",
+    r"""://([^/@\s:]*:(?![0-9]+/)[^\s"']+|[\w-]{16,})@""",
     r"(?i)[?&](?:[\w-]*[-_])?(?:signature|sig|token|key|apikey|auth|secret|passw(?:or)?d|pwd)=([\w%+/=~.-]+)",
     r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks|webhook\.office\.com|api\.telegram\.org)/([\w/:@-]+)",
+    # JSON, where the name stands beside the value or before a list
+    rf"""(?i)["'][\w-]*(?:{_WORD})\\?["'], *(?:\\?["']value\\?["']: *)?\\?["']({_LONG})""",
+    rf"""(?i)(?:{_WORD})s?\\?["']: *\[((?:\\?["']{_LONG}\\?["'],? *)+)""",
+    r"""(?i)\bpwd\\?["']: *\\?["']([^/"'\\][^"'\\]*)""",
     # Headers
     r"""(?i)\bauthorization\W{1,6}(?:(?:bearer|basic|token|apikey) +|(?=[^\s"']{16}))([\w.~+/=:-]+)""",
     r"(?i)\bbearer +([\w.~+/=-]{16,})",
     r"""(?i)\bcookie\\?["']?: *\\?["']?([\w.-]+=[^"'\\\r\n]+)""",
     # Connection strings, and .netrc
-    r"""(?i);\s*(?:pwd|password|accountkey|sharedaccess(?:key|signature))=(?!/)(\{[^}\n]*\}|[^;\s"'\\]+)""",
+    r"""(?i)(?:;\s*|(?<=[0-9]),)(?:pwd|password|accountkey|sharedaccess(?:key|signature))=(\{[^}\n]*\}|[^;\s"'\\]+)""",
     r"""(?i)\b(?:pwd|password|accountkey)=(?!/)(\{[^}\n]*\}|[^;\s"'\\]+);""",
     r"""\b(?:host|user|dbname)=\S+ +password=([^\s"']+)""",
+    r"""\b\w+:([^\s"']+)@(?:tcp|unix)\(""",
+    r"""\bjdbc:\w+:\w+:\w+/([^\s"'@]+)@""",
     r"\blogin\s+\S+\s+password\s+(\S+)",
 )
 # `name = value`, `"name": "value"` or `--name value`. The name is matched in full afterwards.
@@ -51,6 +58,7 @@ _ASSIGNMENT = (
 # Text without any of these holds none of the above, which spares most lines of a log the search.
 _HINTS = ("key", "token", "secret", "pass", "pwd", "pat", "auth", "cred", "jwt", "dsn", "cookie", "bearer")
 _PREFIXES = (
+    "@",
     "sig",
     "://",
     "hf_",
@@ -71,7 +79,7 @@ _PREFIXES = (
 )
 # A shorter value, such as "true" or "1234", would be found in text that has nothing to do with it.
 _SHORTEST_KNOWN = 8
-_NO_SECRET = r"(?i)none|null|true|false|-?[\d.]{1,7}|--.*"
+_NO_SECRET = r"(?i)none|null|true|false|-?[\d.]{1,7}|-?\d+\.\d+(?:e[-+]?\d+)?|--.*"
 
 
 def without_secrets(arguments: Sequence[str]) -> list[str]:
@@ -89,7 +97,7 @@ def known_secrets(arguments: Sequence[str] = (), variables: Mapping[str, str] = 
     values |= {value for name, value in variables.items() if _is_secret_variable(name, value)}
     for text in (*arguments, *variables.values()):
         values |= {text[start:end] for start, end in _spans(text, thorough=False)}
-        values |= set(re.findall(r"://[^/@\s:]*:([^/\s]+)@", text))
+        values |= set(re.findall(r"://[^/@\s:]*:(?![0-9]+/)(\S+)@", text))
     # GOOGLE_APPLICATION_CREDENTIALS and its like name a file, and the name is no secret.
     kept = {text for text in values if len(text) >= _SHORTEST_KNOWN and not (text[0] == "/" and os.path.exists(text))}
     return sorted(kept - {REMOVED}, key=len, reverse=True)

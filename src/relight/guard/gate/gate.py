@@ -31,6 +31,7 @@ from relight.record.policy import Policy
 from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.distributed import own_rank, world_size
+from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.warn_once import WarnOnce
 
 # What ranks tell each other. NaN gradients spread to every rank, so a cause that only its source can see ranks higher.
@@ -239,7 +240,7 @@ class Gate(LoopListener):
             incident = self.weights.check() if self._loop.step and not self.weights.spoiled else None
             if not incident or self.policy != "warn":
                 return incident
-            self._let_through(incident, [])
+            self._let_through(incident, None)
         return None
 
     # The parts of `check`
@@ -257,8 +258,10 @@ class Gate(LoopListener):
         self._nan_overflows = self._nan_overflows + 1 if overflowed and nan_loss else 0
         own = _severity(result, update.scaled)
         highest = worst.severity if worst else own
-        if self.weights.spoiled and _SEVERITIES[highest] in (None, "non-finite"):  # It has been said.
-            self.weights.spoiled = bool(highest) or any_nan(parameters)
+        is_written_off = update.optimizer in self.weights.written_off
+        if (is_written_off or self.weights.spoiled) and not highest and not any_nan(parameters):
+            self.weights.note_good_update(update.optimizer)
+        elif is_written_off and _SEVERITIES[highest] in (None, "non-finite"):  # It has been said.
             return None
         if result.weights_finite:
             self.weights.note_finite()
@@ -310,21 +313,21 @@ class Gate(LoopListener):
     def _refuse(self, incident: Incident, update: Update, parameters: list[Tensor]) -> None:
         """Deal with a bad update as the policy says."""
         if self.policy == "warn" and incident.cause == "non-finite":
-            self._let_through(incident, parameters)
+            self._let_through(incident, update.optimizer)
         else:
             self._drop_update(parameters)
             self._skip_or_stop(incident, update)
 
-    def _let_through(self, incident: Incident, parameters: list[Tensor]) -> None:
+    def _let_through(self, incident: Incident, optimizer: Optimizer | None) -> None:
         """Save the state from before the step if it is still good, and warn. The script goes on as under python."""
         saved = ""
         with self._warn_once:
-            if incident.phase == "optimizer":
+            if optimizer is None or incident.phase == "optimizer":
                 saved = self.keep_good_state(live=False)
-            else:
+            elif not self.weights.spoiled:  # Or the last good state has just been saved, for another optimizer.
                 with self.rollback.undone():
-                    saved = self.keep_good_state(live=not any_nan(parameters))
-        self.weights.spoiled = True
+                    saved = self.keep_good_state(live=not any_nan(parameters_of(optimizer)))
+        self.weights.write_off(optimizer)
         self._report(replace(incident.with_details(*map(str.strip, saved.splitlines())), action="warned"))
 
     def _drop_update(self, parameters: list[Tensor]) -> None:

@@ -10,6 +10,7 @@ from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import CallSite, current_site
 from relight.torch_utils.finite import finiteness, has_nan, read_scalars
 from relight.torch_utils.modules import distinct, is_trainable, parameters_of
+from relight.util.weak import WeakSet
 
 # An optimizer that cannot cope with its dtype or its settings shows it at once.
 _FIRST_UPDATES_CHECKED = 5
@@ -21,6 +22,7 @@ class WeightCheck(LoopListener):
     def __init__(self, loop: LoopTracker, builder: IncidentBuilder) -> None:
         self._loop, self._builder = loop, builder
         self.spoiled = False  # under `warn`: a bad update has been let through, and no good one has followed
+        self.written_off: WeakSet[Optimizer] = WeakSet()  # the optimizers of such updates
         self._accepted: set[int] = set()  # such as a mask, or a CRF's forbidden transitions
         self._updates = 0
         self._suspected = False
@@ -37,10 +39,22 @@ class WeightCheck(LoopListener):
         return not (self._suspected or self.spoiled)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
-        if self.spoiled:  # The next trial of a sweep begins, while the last one's model may live on.
-            self._accepted.update(map(id, self._non_finite()))
         self._accepted -= set(map(id, parameters_of(optimizer)))
-        self._updates, self.spoiled = 0, False
+        self._updates = 0
+
+    def write_off(self, optimizer: Optimizer | None) -> None:
+        """Note that a bad update has been let through. The weights that it spoils are not reported again."""
+        self.spoiled = True
+        if optimizer is not None:
+            self.written_off.add(optimizer)
+            self._accepted.update(map(id, parameters_of(optimizer)))
+
+    def note_good_update(self, optimizer: Optimizer) -> None:
+        """Note that the script has recovered, or has gone on to another model, as a sweep does."""
+        self.spoiled = False
+        if optimizer in self.written_off:
+            self.written_off.discard(optimizer)
+            self._accepted -= set(map(id, parameters_of(optimizer)))
 
     def on_update(self, optimizer: Optimizer) -> None:
         if self.due:

@@ -105,12 +105,13 @@ def _write(slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Ori
 
 
 def prune(folder: RunFolder) -> None:
-    """Keep this run's last two snapshots, whatever is newer than the older of them, and its last two good states."""
+    """Keep this run's last two snapshots, whatever is newer than the older one, and its first and last good state."""
     own = own_checkpoints(folder)
+    # A later one may hold NaN that the script's recovery has left in a buffer or in the optimizer.
     good = [checkpoint for checkpoint in own if checkpoint.origin == "last-good"]
     snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
     older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
-    for checkpoint in (*good[_KEPT:], *(checkpoint for checkpoint in older if checkpoint not in good)):
+    for checkpoint in (*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in good)):
         discard(checkpoint)
 
 

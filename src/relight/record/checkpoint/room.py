@@ -12,7 +12,9 @@ from pathlib import Path
 from relight.record.checkpoint.manifest import Checkpoint, discard, free_path, list_checkpoints, read_checkpoint
 from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RUNS, RunFolder
+from relight.util.console import say_once
 from relight.util.errors import RecordError
+from relight.util.files import display_path
 from relight.util.format import format_bytes
 
 # A script that saves its best and its last state, or replaces its file in one step, needs room for two.
@@ -33,24 +35,27 @@ def free_bytes(path: Path) -> float:
     return float("inf")
 
 
-def make_room(folder: RunFolder, needed_bytes: int) -> bool:
+def make_room(folder: RunFolder, needed_bytes: int, *, for_script: bool = True) -> bool:
     """Delete periodic checkpoints, oldest first, until that much is free. Return whether it is.
 
-    None is deleted if that would not be enough.
+    None is deleted if that would not be enough. Last good states go after the others, and only `for_script`.
     """
     if (lacking := needed_bytes - free_bytes(folder.path)) <= 0:
         return True
-    periodic = [checkpoint for checkpoint in own_checkpoints(folder) if checkpoint.origin == "snapshot"]
+    origins, own = ("last-good", "snapshot") if for_script else ("snapshot",), own_checkpoints(folder)
+    periodic = [checkpoint for origin in origins for checkpoint in own if checkpoint.origin == origin]
     if sum(checkpoint.size for checkpoint in periodic) < lacking:
         return False
     while periodic and free_bytes(folder.path) < needed_bytes:
-        discard(periodic.pop())
+        discard(last := periodic.pop())
+        if for_script and (last.origin == "last-good" or not periodic):
+            say_once(f"relight: {display_path(last.path)} was deleted, to leave the script room on the disk.")
     return True
 
 
 def make_room_beside_script(folder: RunFolder, size: int) -> None:
     """Make room for a checkpoint while the script lives. Raises RecordError if it would take the script's."""
-    if not make_room(folder, (1 + SCRIPT_COPIES) * size):
+    if not make_room(folder, (1 + SCRIPT_COPIES) * size, for_script=False):
         make_room(folder, SCRIPT_COPIES * size)
         free = format_bytes(free_bytes(folder.path))
         raise RecordError(

@@ -1,6 +1,7 @@
 """Encoding a state dict as JSON plus named tensors, and back. Nothing is pickled, so loading runs no code."""
 
 import base64
+import functools
 import importlib
 import math
 import sys
@@ -17,6 +18,7 @@ from relight.state.serialize.sharding import is_distributed, is_partial, is_spli
 from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
 from relight.torch_utils.compat import address_of, plain_values
 from relight.torch_utils.modules import joined
+from relight.util.secrets import known_secrets
 
 
 @dataclass
@@ -37,6 +39,11 @@ _LEFT_OUT = {"$missing": None}
 _MAX_DENSE_BYTES = 16 << 20  # A larger sparse tensor is saved as indices and values.
 
 
+@functools.cache
+def _own_secrets() -> list[str]:
+    return known_secrets(sys.argv)
+
+
 def encode(state: Any) -> Encoded:
     """Split a state into JSON and tensors. A value that has no safe form is left out, and listed."""
     encoded = Encoded()
@@ -52,6 +59,9 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
 
     if type(value) is Tensor:  # the commonest case, and quicker than isinstance
         return _encode_tensor(value, path, into)
+    if type(value) is str and any(secret in value for secret in _own_secrets()):
+        into.left_out.append(f"{path} (a credential)")
+        return _LEFT_OUT
     if value is None or type(value) in (bool, int, str):
         return value
     numpy = sys.modules.get("numpy")
