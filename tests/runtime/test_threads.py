@@ -36,6 +36,24 @@ def test_threads_that_each_train_a_model_run_to_the_end(project):
     assert (result.returncode, result.stderr, project.report()["status"]) == (0, "", "finished")
 
 
+SEARCH = """
+import sys, threading, torch
+from relight.torch_utils.modules import instances_of
+sys.addaudithook(lambda *_: None)
+sys.setswitchinterval(1e-5)
+searching = threading.Thread(target=lambda: [instances_of(torch.nn.Module) for _ in range(3)])
+searching.start()
+while searching.is_alive():
+    tuple(number for number in range(300))
+"""
+
+
+@pytest.mark.slow
+def test_a_search_of_the_heap_lets_other_threads_finish_their_tuples(project):
+    result = project.python(project.write(SEARCH))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def trial(device, values, in_step=lambda: None):
     model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)).to(device)
     nn.init.ones_(model[0].weight), nn.init.ones_(model[0].bias)
@@ -77,3 +95,10 @@ def test_the_count_follows_the_training_from_thread_to_thread(protect):
         pool.submit(trial, "cpu", [1.0] * 3).result()
     trial("cpu", [1.0] * 4)
     assert protected.steps == 9
+
+
+def test_an_error_in_the_main_thread_has_the_step_of_the_thread_that_trains(protect):
+    protected = protect()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(trial, "cpu", [1.0] * 3).result()
+    assert protected.shutdown(KeyError()).incidents[0].step == 3

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from torch.optim import Optimizer
 
@@ -115,7 +116,8 @@ class Training:
             step_is_bad=on_cpu is not None and on_cpu.in_training_step and known == [on_cpu.incident],
             check_weights=not any(incident.phase == "optimizer" for incident in known),
         )
-        return earlier + (known or [training.builder.of_exception(error) for error in chain[:1]])
+        unknown = (replace(training.builder.of_exception(error), step=self.loop.step) for error in chain[:1])
+        return earlier + (known or list(unknown))
 
     def _training_of_another_thread(self) -> ThreadTraining:
         training = ThreadTraining(

@@ -6,8 +6,9 @@ or fail because it is unhashable.
 
 import gc
 import sys
+import threading
 from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from relight.torch_utils import compat, module_compat
 from relight.util.import_hooks import collector_paused
 
 Instance = TypeVar("Instance")
+_identity = object.__hash__  # `id` runs the audit hooks, and filelock installs one that is written in Python.
+_one_search_at_a_time = threading.RLock()  # Or one thread would switch the collector on in the search of another.
 
 
 def instances_of(*bases: type[Instance]) -> list[Instance]:
@@ -24,17 +27,17 @@ def instances_of(*bases: type[Instance]) -> list[Instance]:
     # By exact type: isinstance would read `__class__`, which runs code in lazy modules and proxies.
     types, unseen = set(), list(bases)
     while unseen:
-        types.add(id(kind := unseen.pop()))
-        unseen += [subclass for subclass in type.__subclasses__(kind) if id(subclass) not in types]
-    # The list of all objects holds the tuples that other threads are still building, which then cannot grow. So it
-    # lives within one native call, and no collection may run Python code meanwhile.
-    with collector_paused():
-        return list(_with_type_in(types))
-
-
-def _with_type_in(types: set[int]) -> Iterator[Any]:
-    objects, same_objects = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return compress(objects, map(types.__contains__, map(id, map(type, same_objects))))
+        types.add(_identity(kind := unseen.pop()))
+        unseen += [subclass for subclass in type.__subclasses__(kind) if _identity(subclass) not in types]
+    # The list of all objects holds the tuples that other threads are still building, which then cannot be finished. So
+    # it is filled, searched and emptied in one native call, during which no Python code may run.
+    objects: list[Any] = []
+    found: list[Instance] = []
+    matches = compress(objects, map(types.__contains__, map(_identity, map(type, objects))))
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    with _one_search_at_a_time, collector_paused():
+        list(chain(fill, map(found.extend, [matches]), starmap(objects.clear, [()])))
+    return found
 
 
 def distinct(objects: list[Instance]) -> list[Instance]:
