@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support import forks, sim
+from support import cuda_host, forks, sim
 from support.commands import Project
 
 
@@ -23,6 +23,8 @@ def accelerator(accelerator_type):
 
     if accelerator_type == "sim":
         sim.reset()
+    elif cuda_host.is_loaded():
+        cuda_host.reset()
     yield accelerator_type
     torch.accelerator.synchronize()
 

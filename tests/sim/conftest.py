@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import sim
+from support import SITE, sim
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def run_python(tmp_path):
     """Runs code in a new process that has only the site folder on its PYTHONPATH."""
 
     def run(code):
-        environment = {**os.environ, "PYTHONPATH": str(sim.SITE)}
+        environment = {**os.environ, "PYTHONPATH": str(SITE)}
         environment.pop("DEVICE", None)
         command = [sys.executable, "-c", code]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=120)

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import sim
+from support import SITE
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _INSTALLED = shutil.which("relight", path=Path(sys.executable).parent)
@@ -78,7 +78,7 @@ class Project:
 
     def start(self, command, device="cpu", env=None, **options):
         environment = {**os.environ, "DEVICE": device, **(env or {})}
-        paths = [str(sim.SITE)] if device == "sim" else []
+        paths = [str(SITE)] if device == "sim" else []
         paths += [os.path.abspath(each) for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
         piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

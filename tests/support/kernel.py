@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from jupyter_client import KernelManager
 
-from support import sim
+from support import SITE
 
 _DEADLINE_S = 180
 
@@ -25,7 +25,7 @@ class Cell:
 
 
 def kernel_environment(scratch, device):
-    paths = [str(sim.SITE)] if device == "sim" else []
+    paths = [str(SITE)] if device == "sim" else []
     paths += [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     folders = {"IPYTHONDIR": f"{scratch}/ipython", "JUPYTER_RUNTIME_DIR": f"{scratch}/runtime"}
     return {**os.environ, **folders, "DEVICE": device, "PYTHONPATH": os.pathsep.join(paths)}

@@ -23,6 +23,7 @@ import socket
 import subprocess
 import sys
 
+from support import cuda_host
 from support.forks import server
 
 # Making an optimizer imports torch._dynamo. The last three are what each of relight's processes imports.
@@ -38,16 +39,12 @@ _servers = {}
 def is_possible():
     """Return whether the tests may fork. A process that has loaded torch for a GPU is not safe to fork.
 
-    Python 3.13 crashes when it finalises a process that a thread has forked. Triton, which comes with torch's CUDA
-    builds, lists its objects as leaked when a fork exits.
+    Python 3.13 crashes when it finalises a process that a thread has forked. The Triton of torch's newest CUDA builds
+    lists its objects as leaked when a fork exits. The CUDA stand-in has an older one, and no driver.
     """
-    if os.environ.get("COLD_STARTS") or sys.platform != "linux":
+    if os.environ.get("COLD_STARTS") or sys.platform != "linux" or sys.version_info >= (3, 13):
         return False
-    if sys.version_info >= (3, 13) or importlib.util.find_spec("triton"):
-        return False
-    import torch
-
-    return not torch.cuda.is_available()
+    return cuda_host.is_loaded() or not importlib.util.find_spec("triton")
 
 
 @contextlib.contextmanager

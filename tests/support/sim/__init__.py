@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
 __all__ = [
-    "SITE",
     "configure",
     "host_register",
     "host_unregister",
@@ -25,9 +23,6 @@ __all__ = [
     "reset",
     "syncs",
 ]
-
-SITE = Path(__file__).resolve().parent / "site"
-"""With this folder on PYTHONPATH, a process gets the device as soon as it imports torch."""
 
 
 def install() -> torch.device:
