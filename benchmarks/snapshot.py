@@ -8,6 +8,7 @@ page cache. On an accelerator the times run until the copy has arrived; in train
 
 import argparse
 import atexit
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -119,11 +120,13 @@ def dlrover(state, folder):
 
 
 def dcp_async_save(state, folder):
-    """With a stager that keeps its buffers, which is its quickest form."""
-    stager, pending = DefaultStager(StagingOptions(state.device != "cpu", False, False, False)), []
+    """With a stager that keeps its buffers, which is its quickest form. That of torch 2.11 works only once."""
+    new_stager = functools.partial(DefaultStager, StagingOptions(state.device != "cpu", False, False, False))
+    stager, pending = new_stager(), []
 
     def save():
-        pending.append(dcp.async_save(state.tensors(), checkpoint_id=folder, async_stager=stager, no_dist=True))
+        staging = stager if torch.__version__ >= "2.13" else new_stager()
+        pending.append(dcp.async_save(state.tensors(), checkpoint_id=folder, async_stager=staging, no_dist=True))
 
     while True:
         save_s = state.seconds(save)

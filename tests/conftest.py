@@ -21,10 +21,10 @@ def accelerator(accelerator_type):
     """Fails the test if it leaves the device poisoned."""
     import torch
 
-    if accelerator_type == "sim":
-        sim.reset()
-    elif cuda_host.is_loaded():
-        cuda_host.reset()
+    from support import devices
+
+    if accelerator_type == "sim" or cuda_host.is_loaded():
+        devices.recover()
     yield accelerator_type
     torch.accelerator.synchronize()
 
@@ -72,6 +72,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "accelerator" in item._fixtureinfo.argnames:
             item.add_marker(pytest.mark.accelerator)
+        if item.get_closest_marker("stand_in") and not cuda_host.is_loaded():
+            item.add_marker(pytest.mark.skip(reason="it needs the CUDA stand-in's counters, limits or second GPU"))
     # Slurm's tests wait and hardly compute, so one worker takes them first while the others keep the cores busy.
     items.sort(key=lambda item: "slurm" not in item.nodeid)
 

@@ -28,8 +28,8 @@ class Fault(Callback):
         if trainer.global_step == 4 and fault == "sigterm":
             os.kill(os.getpid(), signal.SIGTERM)
         elif trainer.global_step == 4 and fault == "illegal access":
-            from support import sim
-            sim.inject(700)
+            from support.devices import fail_access
+            fail_access()
 
 def fit():
     callbacks = [Fault()]
@@ -68,8 +68,8 @@ def test_with_the_callback_sigterm_loses_no_step_and_later_fits_stay_protected(p
     assert resumed.stdout == "True\n" * 6  # Each epoch has ended in order, the one without that batch too.
 
 
-def test_an_illegal_access_is_named_though_the_teardown_fails_too(project, run):
-    assert run("illegal access", device="sim").returncode != 0
+def test_an_illegal_access_is_named_though_the_teardown_fails_too(accelerator, project, run):
+    assert run("illegal access", device=accelerator).returncode != 0
     report = project.report("run")
     assert (report["incidents"][0]["cause"], report["checkpoint"]["step"]) == ("illegal-memory-access", 4)
 

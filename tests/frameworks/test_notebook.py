@@ -48,7 +48,7 @@ FRESH = """
 words, labels = torch.arange(120).view(40, 3) % 20, torch.arange(40) % 4
 model, optimizer = make()
 """
-POISON = "from support import sim\nsim.inject(700)\n"
+POISON = "from support.devices import fail_access\nfail_access()\n"
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +70,8 @@ def kernel(shared_kernel, tmp_path):
 
 
 @pytest.fixture
-def own_kernel(tmp_path):
-    kernel = Kernel(tmp_path, "sim")
+def own_kernel(tmp_path, accelerator):
+    kernel = Kernel(tmp_path, accelerator)
     yield kernel
     kernel.close()
 
@@ -189,12 +189,10 @@ def test_an_interrupt_leaves_a_whole_snapshot(kernel):
     assert "8 steps" in kernel.run("train(model, optimizer)\nget_ipython().run_line_magic('relight', '')").stdout
 
 
-def test_out_of_memory_frees_the_steps_tensors(kernel, accelerator_type):
-    if accelerator_type != "sim":
-        pytest.skip("it sets the simulated device's capacity")
+def test_out_of_memory_frees_the_steps_tensors(kernel):
     source = """
-    from support import sim
-    sim.configure(capacity=64 << 20)
+    from support.devices import limit_memory
+    limit_memory(64)
 
     class Greedy(nn.Module):
         def forward(self, given):
@@ -215,7 +213,7 @@ def test_out_of_memory_frees_the_steps_tensors(kernel, accelerator_type):
     assert "del out" in cell.stderr
     assert kernel.value("torch.accelerator.memory_allocated() - before") < 1 << 20
     kernel.attempt("%tb")
-    kernel.run("del out\nsim.reset()\ntrain(model, optimizer)")
+    kernel.run("del out\nlimit_memory(None)\ntrain(model, optimizer)")
 
 
 @pytest.mark.accelerator

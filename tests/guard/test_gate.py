@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from relight.guard.errors import BadBatchError
-from support.protected import assert_same, count_syncs, state_of
+from support.devices import count_syncs
+from support.protected import assert_same, state_of
 
 FAULTS = {"index": "index-out-of-range", "label": "label-out-of-range", "nan": "non-finite"}
 
@@ -234,7 +235,7 @@ def scaled(model, data, scale=2.0**16, **options):
 def test_one_sync_a_step(loop, steps, policy, accelerator, protect):
     def syncs():
         model, data = new_model(accelerator), batches(accelerator)
-        return count_syncs(accelerator, lambda: loop(model, loader(data)))
+        return count_syncs(lambda: loop(model, loader(data)))
 
     syncs()  # A GPU's libraries sync as they start up.
     before = syncs()

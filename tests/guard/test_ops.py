@@ -148,6 +148,7 @@ CASES = {
     "max_unpool2d": lambda d: F.max_unpool2d(d.floats(1, 1, 1, 1), d.index(4, 1, 1, 1, 1), 2),
     "max_unpool3d": lambda d: F.max_unpool3d(d.floats(1, 1, 1, 1, 1), d.index(8, 1, 1, 1, 1, 1), 2),
     "repeat_interleave": repeated,
+    "segment_reduce": lambda d: torch.segment_reduce(d.floats(6, 2), "sum", lengths=d.tensor([2, 0, 4]), unsafe=True),
     "nll_loss_forward": lambda d: F.nll_loss(d.floats(4, d.n), labels(d, 4), reduction="sum"),
     "nll_loss_forward unreduced": lambda d: F.nll_loss(d.floats(4, d.n), labels(d, 4), reduction="none"),
     "nll_loss_forward smoothed": lambda d: F.cross_entropy(d.floats(4, d.n), labels(d, 4), label_smoothing=0.5),
@@ -167,7 +168,7 @@ CASES = {
     "multinomial with replacement": lambda d: sampled(d, replacement=True),
     "_assert_async": lambda d: torch._assert_async(d.among([1, 2], [0, -1], (1,), torch.int64)) or d.tensor(0),
 }
-NEVER_INVALID = {"nll_loss_forward uint8"}
+NEVER_INVALID = {"nll_loss_forward uint8", "segment_reduce"}  # The CPU reads past the end for bad segments.
 REACHED_THROUGH_ANOTHER = {"embedding_renorm"}
 
 
@@ -212,6 +213,30 @@ def test_op(case, device, protect):
         assert (gate._window.take_violation() is not None) == (seed in invalid), seed
         if seed in expected:
             assert_same(results, expected[seed])
+
+
+@pytest.mark.parametrize(
+    ("segments", "message"),
+    [
+        ({"lengths": [4, -1, 3], "unsafe": True}, "a segment of length -1; it takes 0 or more"),
+        ({"lengths": [4, 1, 3], "unsafe": True}, "lengths that add up to 8; it takes at most .* 6"),
+        ({"offsets": [0, 4, 2, 6]}, "a segment of length -2"),
+        ({"offsets": [0, 4, 9]}, "offset 9; it takes 0 to 6"),
+    ],
+)
+def test_bad_segments_never_reach_the_device(segments, message, accelerator, protect):
+    protect()
+    data = torch.ones(6, device=accelerator, requires_grad=True)
+    given = {
+        name: value if name == "unsafe" else torch.tensor(value).to(accelerator) for name, value in segments.items()
+    }
+    with pytest.raises(BadBatchError, match=message):
+        torch.segment_reduce(data, "mean", **given)
+    optimizer = torch.optim.SGD([data])
+    torch.segment_reduce(data, "mean", initial=0, **given).sum().backward()
+    with pytest.raises(BadBatchError, match=message):
+        optimizer.step()
+    assert data.tolist() == [1] * 6
 
 
 def test_every_row_has_a_case_and_is_in_the_manual():

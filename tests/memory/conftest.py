@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from relight.memory.heap import roots
-from support import sim
+from support.devices import limit_memory
 
 _PYTEST = ("_pytest", "pytest", "pluggy", "xdist", "execnet", "__channelexec__", "__main__")
 
@@ -36,14 +36,5 @@ def allow(accelerator):
     """Limits the device to what it holds now and so many MiB."""
     gc.collect()
     torch.accelerator.reset_peak_memory_stats()
-
-    def limit(mib):
-        if accelerator == "sim":
-            sim.configure(capacity=torch.accelerator.memory_allocated() + int(mib * 2**20))
-        else:
-            torch.cuda.empty_cache()
-            allowed = torch.cuda.memory_reserved() + mib * 2**20
-            torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-
-    yield limit
-    sim.reset() if accelerator == "sim" else torch.cuda.set_per_process_memory_fraction(1.0)
+    yield limit_memory
+    limit_memory(None)

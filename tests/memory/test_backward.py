@@ -344,5 +344,5 @@ def test_a_batch_that_fits_is_left_alone(protect, accelerator):
     compute_loss(model.x, model.masked).backward()
     expected = model.gradients()
     torch.manual_seed(1)
-    assert count_syncs(accelerator, lambda: model.backward(compute_loss, model.x, model.masked)) == 0
+    assert count_syncs(lambda: model.backward(compute_loss, model.x, model.masked)) == 0
     torch.testing.assert_close(model.gradients(), expected, rtol=0, atol=0)

@@ -14,14 +14,16 @@ UNITS = {"B": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
 class Script:
     """1.5 MiB of weights, and 6 KiB of activations for each row."""
 
-    def __init__(self, protected, device):
-        self.protected, self.device = protected, device
-        self.model = nn.Sequential(*(each for _ in range(6) for each in (nn.Linear(256, 256), nn.Tanh()))).to(device)
+    def __init__(self, protected, device, width=256):
+        self.protected, self.device, self.width = protected, device, width
+        self.model = nn.Sequential(*(each for _ in range(6) for each in (nn.Linear(width, width), nn.Tanh()))).to(
+            device
+        )
         self.optimizer = torch.optim.Adam(self.model.parameters())
         self.step(8)
 
     def batch(self, rows):
-        return torch.zeros(rows, 256, device=self.device)
+        return torch.zeros(rows, self.width, device=self.device)
 
     def step(self, rows):
         self.optimizer.zero_grad(set_to_none=False)
@@ -138,11 +140,21 @@ def test_one_tensor_larger_than_the_device(script):
 
 def test_an_optimizer_that_does_not_fit(protect, accelerator, allow):
     protected = protect()
-    script = Script(protected, accelerator)
+    script = Script(protected, accelerator, width=1536)  # CUDA's allocator keeps up to 20 MiB that it can still use.
     allow(1)
     incident = script.fail(script.optimizer.step)
     assert incident.phase == "optimizer"
     assert kinds(incident) == ["less state", "fused"]
+
+
+def test_an_error_that_names_no_size_gets_no_advice_on_fragmentation(script, monkeypatch):
+    def fail():
+        raise torch.AcceleratorError("CUDA error: out of memory")
+
+    monkeypatch.setattr(breakdown, "read_counters", lambda each: read_counters(each)._replace(reserved=2**30))
+    incident = script.fail(fail)
+    assert script.held["the allocator's cache"] > 500
+    assert "empty_cache" not in kinds(incident)
 
 
 def test_the_cache_and_other_processes_are_read_from_cudas_message(script, monkeypatch):

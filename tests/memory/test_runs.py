@@ -24,13 +24,9 @@ def allow(mib):
     if device == "cpu":
         used = int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) << 10
         resource.setrlimit(resource.RLIMIT_DATA, (used + (mib << 20), resource.RLIM_INFINITY))
-    elif device == "sim":
-        from support import sim
-        sim.configure(capacity=torch.accelerator.memory_allocated() + (mib << 20))
     else:
-        torch.cuda.empty_cache()
-        allowed = torch.cuda.memory_reserved() + (mib << 20)
-        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        from support.devices import limit_memory
+        limit_memory(mib)
 """
 
 LONG_BATCH = f"""{LIMIT}

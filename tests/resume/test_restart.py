@@ -35,11 +35,11 @@ SCRIPT = """
         return not os.path.exists(name) and not open(name, "w").close()
 
     def inject(abort=False):
-        from support import sim
+        from support.devices import fail_access
         if abort:
-            doomed = torch.ones(4, device="sim")
+            doomed = torch.ones(4, device=device)
             doomed.record_stream(torch.Stream())
-        sim.inject(700)
+        fail_access()
 
     device, plain = os.environ["DEVICE"], "PLAIN" in os.environ
     torch.manual_seed(0)
@@ -136,21 +136,17 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
 
 @pytest.mark.parametrize("abort", [False, True], ids=["illegal access", "abort on free"])
 def test_a_device_fault_is_survived(abort, accelerator, project):
-    if accelerator != "sim":
-        pytest.skip("only the simulated device can be told to fail")
     script(project, f"step == 15 and once('fault') and inject({abort})", workers=1)
-    result = project.relight("run", "--snapshot-every", "4", "train.py", device="sim")
+    result = project.relight("run", "--snapshot-every", "4", "train.py", device=accelerator)
     assert (result.returncode, "restarting from step 12" in result.stderr) == (0, True), result.stderr
     assert ("SIGABRT" in result.stderr) == abort
-    assert_ends_as_plain(project, "sim")
+    assert_ends_as_plain(project, accelerator)
     assert actions(project.report()) == [("illegal-memory-access", "restarted", 15)]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(KILL, "killed"), ("inject()", "illegal-memory-access")])
-def test_an_unmodified_script_is_saved_and_not_rerun(fault, cause, accelerator_type, project):
-    device = "cpu" if fault == KILL else "sim"
-    if device not in ("cpu", accelerator_type):
-        pytest.skip("only the simulated device can be told to fail")
+def test_an_unmodified_script_is_saved_and_not_rerun(fault, cause, accelerator, project):
+    device = "cpu" if fault == KILL else accelerator
     script(project, f"step == 10 and {fault}", resumable=False, epochs=1)
     result = project.relight("run", "--snapshot-every", "4", "train.py", device=device)
     assert result.stderr.count("Saved: weights and optimizer as of step 8") == 1, result.stderr

@@ -51,6 +51,7 @@ def test_the_outcome_of_an_exit(exit_code, recorded, outcome):
         (fault("exception", error_type="RuntimeError", worker_died=True), "restart"),
         (fault("exception", error_type="RuntimeError", device_error=True), "restart"),
         (fault("exception", error_type="KeyError"), "stop"),
+        (fault("exception", error_type="DistBackendError"), "restart"),
         (fault("exception", error_type="KeyError", summary="OSError: CUDA error in DataLoader worker (pid 7)"), "stop"),
     ],
 )

@@ -7,9 +7,12 @@ import tempfile
 import textwrap
 from dataclasses import dataclass, field
 
-from jupyter_client import KernelManager
+import pytest
 
 from support import SITE
+
+# Only the check on a real card may lack it: the `dev` extra has it.
+KernelManager = pytest.importorskip("jupyter_client").KernelManager
 
 _DEADLINE_S = 180
 

@@ -1,9 +1,7 @@
 """Protection inside the test's own process."""
 
-import contextlib
 import gc
 import os
-import warnings
 
 import torch
 
@@ -15,7 +13,6 @@ from relight.record.shm import SharedMemory
 from relight.record.start import start_run
 from relight.runtime.bootstrap import activate
 from relight.runtime.shutdown import ExitReason
-from support import sim
 
 
 class Protected:
@@ -78,16 +75,3 @@ def state_of(model):
 
 def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
-
-
-def count_syncs(device, work):
-    if device == "sim":
-        before = sim.syncs()
-        work()
-        return sim.syncs() - before
-    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as undo:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        undo.callback(torch.cuda.set_sync_debug_mode, "default")
-        work()
-    return sum("called a synchronizing CUDA operation" in str(each.message) for each in caught)

@@ -32,6 +32,7 @@ _SHORT_BATCH_ADVICE = (
     "or pass drop_last=True to the DataLoader."
 )
 _FLOAT16_ADVICE = "In float16, Adam's eps of 1e-8 rounds to 0: keep the weights in float32 and use autocast instead."
+_GRAPH_ADVICE = "Run the step without the graph, so that relight sees the loss and the gradients, and names the batch."
 _WEIGHTS_ADVICE = "Look at the learning rate and eps, and at any code that writes to the weights outside the optimizer."
 # The guard sits on the op that launches the kernel. These are the ops above it, by the torch.nn.functional name
 # that calls them.
@@ -99,12 +100,15 @@ class IncidentBuilder:
                 advice = ["Remove or repair those values in the data, for instance with torch.nan_to_num."]
         return replace(incident, phase="backward" if loss is None else "forward", summary=summary, advice=advice)
 
-    def of_exception(self, error: BaseException) -> Incident:
-        """Describe an exception that the guard did not raise."""
+    def of_exception(self, error: BaseException, fault: RuntimeError | None = None) -> Incident:
+        """Describe an exception that the guard did not raise. The `fault` of a lost device is the cause behind it."""
         site, batches = site_of_traceback(error.__traceback__), self._loop.batches.candidates()
         if site.phase == "data" and (in_worker := place_in_worker(message_of(error))):
             site.file, site.line = in_worker
-        incident = replace(incident_of_exception(error), step=self._loop.step, phase=site.phase, rank=own_rank())
+        incident = incident_of_exception(error)
+        if fault and (behind := incident_of_exception(fault)).summary != incident.summary:
+            incident = behind.with_details(f"It first showed as {incident.summary.rstrip('.')}.")
+        incident = replace(incident, step=self._loop.step, phase=site.phase, rank=own_rank())
         incident = at_line(incident, site.file, site.line)
         self.blamed = next(iter(batches.likely), None)
         if isinstance(error, ProcessRaisedException):
@@ -127,14 +131,19 @@ class IncidentBuilder:
                 incident = self._with_samples(incident, samples.whole_batches(batches))
         return incident
 
-    def of_weights(self, finite_at: int | None, site: CallSite, parameters: list[Tensor], total: int) -> Incident:
+    def of_weights(
+        self, finite_at: int | None, site: CallSite, parameters: list[Tensor], total: int, gradients_unseen: bool
+    ) -> Incident:
         """Describe `parameters`, out of `total`, that are no longer finite. They last were after step `finite_at`."""
         step = max(self._loop.step - 1, 0)
         which = f"all {total} parameters" if len(parameters) == total > 1 else listed(self._names(parameters))
-        summary = f"After an update with finite gradients, there is NaN or infinity in {which}."
+        update = "an update in a CUDA graph" if gradients_unseen else "an update with finite gradients"
+        summary = f"After {update}, there is NaN or infinity in {which}."
         incident = replace(_at("non-finite", step, site), phase="optimizer", summary=summary)
         if finite_at is None or finite_at < step:
             incident = incident.with_details(f"It may have been an earlier update, from step {finite_at or 0} on.")
+        if gradients_unseen:
+            incident = incident.with_advice(_GRAPH_ADVICE)
         if any(parameter.dtype == torch.float16 for parameter in parameters):
             incident = incident.with_advice(_FLOAT16_ADVICE)
         return incident.with_advice(_WEIGHTS_ADVICE)

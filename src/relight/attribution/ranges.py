@@ -32,6 +32,8 @@ BAG_LENGTH = ValueKind("a bag of length", "index-out-of-range", "offsets that ne
 MASK_COUNT = ValueKind("a mask that selects", "index-out-of-range", "at most as many as the source holds, {size}")
 REPEAT = ValueKind("repeat count", "index-out-of-range", "counts of 0 or more")
 REPEAT_TOTAL = ValueKind("repeats that add up to", "index-out-of-range", "a total equal to output_size, {size}")
+SEGMENT_LENGTH = ValueKind("a segment of length", "index-out-of-range")
+SEGMENT_TOTAL = ValueKind("lengths that add up to", "index-out-of-range", "at most as many as the data holds, {size}")
 ASSERTION = ValueKind("a condition that is", "device-assert", "only a true one")
 
 

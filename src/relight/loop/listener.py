@@ -30,6 +30,7 @@ class Update:
     begins_round: bool  # no other optimizer has stepped on this batch before it
     scaled: bool  # a GradScaler deals with overflow
     in_backward: bool  # it steps inside the backward pass, so other optimizers' gradients are not ready
+    in_graph: bool  # it is the replay of a CUDA graph
 
 
 @dataclass(slots=True)
@@ -58,6 +59,9 @@ class LoopListener:
 
     def on_batch(self, step: int, batch: Batch) -> None:
         """The script has received a batch from a DataLoader."""
+
+    def on_pass_end(self) -> None:
+        """A DataLoader has run out of batches."""
 
     def on_backward(self, outputs: Sequence[Tensor]) -> None:
         """A backward pass from `outputs` is about to run."""

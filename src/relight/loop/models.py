@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from relight.torch_utils import compat
+from relight.torch_utils import compat, module_compat
 from relight.torch_utils.finite import has_nan
 from relight.torch_utils.modules import (
     buffers_in,
@@ -165,5 +165,5 @@ class ModelRegistry:
         for module in wanted:
             for root in called_first:
                 for path, candidate in named_modules_in(root):
-                    if candidate is module:
+                    if candidate is module or module_compat.is_replica_of(module, candidate):
                         yield module, unwrapped_path(root, path), unwrap(root)

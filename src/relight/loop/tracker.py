@@ -152,6 +152,7 @@ class LoopTracker:
             data = self.batches.fetch(fetch, iterator)
         except StopIteration:  # A prefetcher now hands over its last batch.
             self._announce_batch(before)
+            compat.unobserved(self._tell, LoopListener.on_pass_end)
             raise
         self._announce_batch(before)
         return data
@@ -195,18 +196,19 @@ class LoopTracker:
         """Tell the listeners that the weights may change. L-BFGS moves them before there is anything to check."""
         self._tell(LoopListener.on_before_update, self.step)
 
-    def begin_update(self, optimizer: Optimizer, *, scaled: bool) -> None:
+    def begin_update(self, optimizer: Optimizer, *, scaled: bool, in_graph: bool = False) -> None:
         """Ask the gate, and enter UPDATING unless it raises. A skipped update goes on too, with no gradients."""
         with self._warn_once:
             self.models.search_once_more()
         self.announce_update()
-        verdict = self.check_gradients(optimizer, scaled=scaled)
+        verdict = self.check_gradients(optimizer, scaled=scaled, in_graph=in_graph)
         self._tell(LoopListener.on_verdict, verdict)
         self.phase = StepPhase.UPDATING
 
-    def check_gradients(self, optimizer: Optimizer, *, scaled: bool) -> Verdict:
+    def check_gradients(self, optimizer: Optimizer, *, scaled: bool, in_graph: bool = False) -> Verdict:
         """Hand the pending passes to the gate, and go back to IDLE. An update that a GradScaler drops ends here."""
-        update = Update(optimizer, self._passes, self._steps.begins_round(optimizer), scaled, compat.in_backward())
+        begins_round = self._steps.begins_round(optimizer)
+        update = Update(optimizer, self._passes, begins_round, scaled, compat.in_backward(), in_graph)
         self._set_passes([])
         try:
             verdict = self._check(update)

@@ -15,10 +15,12 @@ from relight.util import cgroup
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import age, format_bytes, table
+from relight.util.gpu_files import gpu_descriptors, open_files
 from relight.util.nvml import Device, NvmlInfo
 
 _UNKNOWN = "-"
 _MAX_PROCESSES = 3
+_HOSTS_NAMESPACE = "pid:[4026531836]"  # Linux gives its first one this number.
 _MIN_TREND = 1024  # bytes a step
 _SILENT_S, _SILENT_STEPS = 10, 10
 
@@ -55,8 +57,10 @@ def _gpu_row(device: Device) -> list[str]:
 
 
 def _process(pid: int) -> str:
-    with contextlib.suppress(psutil.Error):  # In a container, NVML gives the host's ids.
-        return f"{psutil.Process(pid).name()} ({pid})"
+    """Name a process. NVML gives the host's ids, and in a container another process may have the same."""
+    with contextlib.suppress(psutil.Error, OSError):
+        if gpu_descriptors(pid) or os.readlink("/proc/self/ns/pid") == _HOSTS_NAMESPACE:
+            return f"{psutil.Process(pid).name()} ({pid})"
     return f"pid {pid}"
 
 
@@ -91,17 +95,9 @@ def _candidates() -> list[RunFolder]:
         paths += [folder.path.resolve() for folder in runs_at(None)]
     for link in Path("/proc").glob("[0-9]*/fd"):
         with contextlib.suppress(OSError):
-            paths += [Path(target).parent for target in _open_files(link) if rank_of_record(target) is not None]
+            files = open_files(int(link.parent.name)).values() if link.stat().st_uid == os.getuid() else ()
+            paths += [Path(file).parent for file in files if rank_of_record(file) is not None]
     return [RunFolder(path) for path in dict.fromkeys(paths)]
-
-
-def _open_files(descriptors: Path) -> list[str]:
-    """List a process's open files. Unlike psutil this does not touch them, so a dead mount cannot hang it."""
-    targets = []
-    for name in os.listdir(descriptors) if descriptors.stat().st_uid == os.getuid() else ():
-        with contextlib.suppress(OSError):
-            targets.append(os.readlink(descriptors / name))
-    return targets
 
 
 def _run_rows(folder: RunFolder, run_state: RunState) -> list[list[str]]:

@@ -30,9 +30,11 @@ from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
 from relight.state.rescue import parameter_bytes, rescue
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.supervisor.writer import WriterProcess
+from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.devices import device_fault
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
-from relight.util.errors import RecordError, chain_of
+from relight.util.errors import RecordError
 from relight.util.files import display_path
 
 _SLOW_TO_WRITE_BYTES = 1 << 30
@@ -102,10 +104,15 @@ class Checkpointer(LoopListener):
         return is_needed and self.schedule.is_due(self._loop.step, batch_index)
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
+        with self._warn_once:
+            self._snapshotter.poll()
         is_due = may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer()
         # An untrained model must not replace the snapshot of one that is gone.
         if is_due and not self._history.has_ended_by(self.schedule.last_step or 0):
             self.snapshot(self.discovered.for_snapshot, overlap=True)
+
+    def on_pass_end(self) -> None:
+        self.finish_copy()
 
     def on_before_update(self, step: int) -> None:
         if self.provider.automatic and self.schedule.last_step is None:
@@ -132,6 +139,7 @@ class Checkpointer(LoopListener):
     def on_cell_end(self) -> None:
         self.discovered.search_again()
 
+    @may_sync
     def snapshot(
         self,
         state: Callable[[], State],
@@ -176,6 +184,15 @@ class Checkpointer(LoopListener):
             self.snapshot(self.discovered.for_snapshot)
         self._snapshotter.wait()
 
+    def finish_copy(self) -> None:
+        """Have the last snapshot count now, where a long evaluation may come before the next step."""
+        with self._warn_once:
+            self._snapshotter.finish_copy()
+
+    def drop_unfinished_copy(self) -> None:
+        """Give up a snapshot that the device may never finish."""
+        self._snapshotter.wait(for_device=False)
+
     def end_hold(self, *, keep: bool) -> None:
         """Let a snapshot that was taken with `hold` count, or drop it."""
         if keep:
@@ -190,6 +207,7 @@ class Checkpointer(LoopListener):
 
     # Checkpoints on disk
 
+    @may_sync
     def save_now(self, error: BaseException | None = None, *, non_finite_weights: bool = False) -> SaveResult:
         """Rescue the state: write the live one, or the last snapshot if that is better or the only one readable."""
         with suppress(torch.AcceleratorError):
@@ -224,6 +242,7 @@ class Checkpointer(LoopListener):
             remarks.append(f"A resume starts from the snapshot of step {snapshot.step}.")
         return SaveResult(live, remarks=remarks)
 
+    @may_sync
     def write_live(self, state: State, origin: Origin = "rescue") -> Checkpoint | None:
         """Write this rank's share of the state as it is now. Raises RecordError."""
         share, part = self._own_share(state, f"{self._loop.step}-{'live' if origin == 'rescue' else origin}")
@@ -321,8 +340,7 @@ class Checkpointer(LoopListener):
                 prune(self._events.folder)
 
     def _state_to_rescue(self, error: BaseException | None) -> State:
-        # Freeing a tensor after a device fault can abort the process.
-        if not (error and any(isinstance(link, torch.AcceleratorError) for link in chain_of(error))):
+        if not device_fault():  # Freeing a tensor after a device fault can abort the process.
             gc.collect()
         self._loop.models.search()
         state = self.provider.everything(error)

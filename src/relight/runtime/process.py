@@ -113,10 +113,10 @@ class ProtectedProcess:
         self.shutdown.close(self.training)
         exit_by_signal(number)
 
-    def _abort(self, gpu_waits: bool) -> None:
+    def _abort(self) -> None:
         """Save and die, in the stack server's thread, unless the process is ending by itself."""
         if self.shutdown.outcome is None and not (self.training and self.training.stop.request.agreed):
-            self.shut_down(ExitReason(aborted=True, gpu_waits=gpu_waits))
+            self.shut_down(ExitReason(aborted=True))
             exit_by_signal(signal.SIGKILL)
 
     def _at_exit(self) -> None:

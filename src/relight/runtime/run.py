@@ -209,6 +209,7 @@ class Run:
         request.install()
         if self._loop.begin_batch() and (is_end or request.wanted or self._checkpointer.is_due(self.step)):
             self._snapshot(None)
+            self._checkpointer.finish_copy()
             if request.wanted and not is_end:
                 self._stop_on_request()
 

@@ -15,6 +15,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.runtime.bootstrap import activate
 from relight.runtime.standby import StandbySocket
+from relight.supervisor.leftovers import hide_mark
 from relight.util.import_hooks import SLOW_MODULES, import_without_gc
 from relight.util.process import ProcessId
 from relight.util.shadowing import forget_shadowed
@@ -22,6 +23,7 @@ from relight.util.shadowing import forget_shadowed
 
 def main(loaded_by_python: Collection[str]) -> None:
     """Protect this process, and run the script that the command line names."""
+    hide_mark()
     for name in SLOW_MODULES:
         import_without_gc(name)
     config = RunConfig.from_arguments(sys.argv[1:], os.getcwd())

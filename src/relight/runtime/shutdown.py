@@ -21,6 +21,7 @@ from relight.util.console import say
 from relight.util.errors import RecordError, chain_of, reason
 
 if TYPE_CHECKING:
+    from relight.runtime.stalled_device import Stall
     from relight.runtime.wiring import Training
 
 
@@ -31,7 +32,6 @@ class ExitReason:
     error: BaseException | None = None  # an uncaught one, or a SystemExit with a code of failure
     signal: int | None = None  # a request to stop
     aborted: bool = False  # by the watchdog: the script hangs, or another rank has failed
-    gpu_waits: bool = False  # for other ranks, so that nothing can be read from it
     was_caught: bool = False  # the script has dealt with the signal or with a stopped incident, and exits with code 0
 
     @property
@@ -75,14 +75,17 @@ class Shutdown:
         if isinstance(why.error, RecordError) and not (training and training.checkpointer.has_trained):
             return ExitReport()  # A refusal to start or resume. Its message says all, and there is nothing to save.
         try:
-            with patient_with_ctrl_c(), workers_may_die():
+            if training and why.aborted:
+                training.stop.freeze()
+            bypass = training.stalled_device.bypassed() if training else nullcontext(None)
+            with patient_with_ctrl_c(), workers_may_die(), bypass as stall:
                 incidents = []
                 with suppress(Exception) if why.signal else nullcontext():  # A requested stop saves in any case.
-                    found = self._explain(why, training)
+                    found = self._explain(why, training, stall)
                     if why.error and self._mode.takes_failure(found):
                         return ExitReport()
                     incidents = [self._reporter.report(incident) for incident in found]
-                saved = self._save(why, incidents, training) if training else SaveResult()
+                saved = self._save(why, incidents, training, stall) if training else SaveResult()
         except (Exception, KeyboardInterrupt) as own_error:
             if why.causes and not self._reporter.last_stop:  # The decision on a restart needs an incident.
                 self._reporter.report(incident_without_torch(why.causes[0]))
@@ -115,26 +118,28 @@ class Shutdown:
         if saved.problem:
             say(f"relight: {saved.problem}")
 
-    def _explain(self, why: ExitReason, training: "Training | None") -> list[Incident]:
+    def _explain(self, why: ExitReason, training: "Training | None", stall: "Stall | None") -> list[Incident]:
         if training is None:
             return [incident_without_torch(error) for error in why.causes[:1]]
         # After an abort this is not the training thread, and the supervisor has the incident.
-        found = [] if why.aborted else training.explain([] if why.was_caught else why.causes)
+        found = [] if why.aborted else training.explain([] if why.was_caught else why.causes, device_waits=bool(stall))
         caught = self._reporter.last_stop if why.was_caught and not why.signal else None
         return [caught] if caught and not found else found
 
-    def _save(self, why: ExitReason, incidents: list[Incident], training: "Training") -> SaveResult:
+    def _save(
+        self, why: ExitReason, incidents: list[Incident], training: "Training", stall: "Stall | None"
+    ) -> SaveResult:
         loop = training.loop
-        if why.aborted:
-            if why.gpu_waits or not loop.may_have_trained:
-                return SaveResult()
-            training.stop.freeze()
-        elif not (incidents or why.interrupted or loop.step):
+        if not (loop.may_have_trained if why.aborted else incidents or why.interrupted or loop.step):
             return SaveResult()
+        if stall:
+            training.checkpointer.drop_unfinished_copy()
+            if stall.in_update:  # The slots are written once this process has gone.
+                return SaveResult()
         with training.stop.request.postponed():
             non_finite = any(incident.has_non_finite_weights for incident in incidents)
             saved = training.checkpointer.save_now(why.error, non_finite_weights=non_finite)
-            if why.error and incidents and (batch := training.builder.blamed):
+            if why.error and incidents and not stall and (batch := training.builder.blamed):
                 training.batch_notes.keep_failed(incidents[0], batch, is_latest=batch is loop.batches.latest)
         return saved
 

@@ -36,18 +36,14 @@ Frames = Sequence[tuple[FrameType, int]]
 
 
 class StackServer:
-    """Answers each of the watchdog's requests with a sample of the stacks, and calls `abort` when it gives up.
+    """Answers each of the watchdog's requests with a sample of the stacks, and calls `abort` when it gives up."""
 
-    `abort` is told whether a GPU waits for other ranks, in which case nothing can be read from it.
-    """
-
-    def __init__(self, descriptor: int, abort: Callable[[bool], None]) -> None:
+    def __init__(self, descriptor: int, abort: Callable[[], None]) -> None:
         self._loop: LoopTracker | None = None  # once the script has imported torch
         descriptor = moved_up(descriptor)
         self._socket, self._abort = socket.socket(fileno=descriptor), abort
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)
-        self._gpu_waits = False
         if DUMP_SIGNAL > 0:
             faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -67,7 +63,7 @@ class StackServer:
                     sample = self._sample()
                 self._socket.sendall(json.dumps(vars(sample)).encode() + b"\n")
                 if request == GIVE_UP:
-                    self._abort(self._gpu_waits)
+                    self._abort()
 
     def _sample(self) -> StackSample:
         innermost = sys._current_frames()
@@ -126,7 +122,6 @@ class StackServer:
 
         recorded = recorded_collectives()
         pending = [collective for collective in recorded if collective.pending]
-        self._gpu_waits = any(collective.on_gpu for collective in pending)
         if not recorded:
             return None, None, None
         return pending[0].name if pending else None, recorded[-1].name, recorded[-1].number

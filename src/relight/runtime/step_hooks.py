@@ -12,14 +12,19 @@ from relight.guard.gate.gate import Gate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.runtime.signals import DeferredSigint
-from relight.torch_utils import compat, cuda, module_compat
+from relight.torch_utils import compat, module_compat
 from relight.torch_utils.callsite import optimizer_steps_under_way
 from relight.torch_utils.compat import dynamo_skip
 from relight.torch_utils.overrides import takes_closure
 from relight.torch_utils.warn_once import WarnOnce
+from relight.util.console import say_once
 from relight.util.patches import Function
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_WHOLE_STEP_IN_A_GRAPH = (
+    "relight: the whole step runs in a CUDA graph, so its batch and its gradients are not checked. Snapshots go on, "
+    "and one that holds NaN stops the run."
+)
 
 
 class StepHooks(LoopListener):
@@ -49,7 +54,7 @@ class StepHooks(LoopListener):
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         # The stack is read only where the count may be wrong: an exception in a step skips the hook after it.
         self._open_steps = optimizer_steps_under_way() if self._open_steps else 1
-        if self._open_steps > 1 or cuda.is_capturing():
+        if self._open_steps > 1:
             return None
         self._scaler_stepped = True
         self._remove_last_hook()
@@ -63,13 +68,29 @@ class StepHooks(LoopListener):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._open_steps = 0 if self._open_steps == 1 else max(0, optimizer_steps_under_way() - 1)
-        if self._open_steps or cuda.is_capturing():
+        if self._open_steps:
             return
         self._remove_last_hook()
         try:
             if self._gate.rollback.weights_moved:
                 self._begin_update(optimizer)
             compat.unobserved(self._end_update, optimizer)
+        finally:
+            self._sigint.release()
+
+    def replay(self, run_graph: Callable[[], object], optimizers: list[Optimizer]) -> None:
+        """Run a CUDA graph in which these optimizers step. It has their gradients built in, so a skip leaves it out."""
+        if self._loop.phase is not StepPhase.GRADS_PENDING:
+            say_once(_WHOLE_STEP_IN_A_GRAPH)
+        self._gate.begin_step()
+        try:
+            for optimizer in optimizers:
+                self._loop.models.add_optimizer(optimizer, self._loop.thread)
+                self._begin_update(optimizer, in_graph=True)
+            if not self._gate.skips.skipping:
+                run_graph()
+            for optimizer in optimizers:
+                compat.unobserved(self._end_update, optimizer)
         finally:
             self._sigint.release()
 
@@ -112,9 +133,9 @@ class StepHooks(LoopListener):
         return checked_closure
 
     @dynamo_skip
-    def _begin_update(self, optimizer: Optimizer) -> None:
+    def _begin_update(self, optimizer: Optimizer, *, in_graph: bool = False) -> None:
         with self._warn_once:
-            compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler)
+            compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler, in_graph=in_graph)
             self._sigint.hold()
 
     def _end_update(self, optimizer: Optimizer) -> None:

@@ -11,6 +11,7 @@ from relight.loop.data.batches import Batch
 from relight.loop.listener import LoopListener
 from relight.record.checkpoint.room import is_on_same_disk, make_room
 from relight.record.events.writer import EventWriter
+from relight.runtime.graph_hooks import GraphHooks
 from relight.runtime.step_hooks import Arguments
 from relight.runtime.threads import ThreadTraining, TrainingThreads
 from relight.runtime.workers import around_process_start
@@ -29,7 +30,7 @@ class TorchHooks(LoopListener):
 
     def __init__(self, threads: TrainingThreads, events: EventWriter, undo: ExitStack) -> None:
         self._threads, self._events, self._undo = threads, events, undo
-        self._follows_groups = False
+        self._graphs, self._follows_groups = GraphHooks(threads), False
         self._warn_once = WarnOnce("Following the optimizer's step")
 
     def install(self) -> None:
@@ -42,6 +43,9 @@ class TorchHooks(LoopListener):
             Patch.SCALER_STEP: self._around_scaler_step,
             Patch.SCALER_SCALE: self._around_scale,
             Patch.DDP_POST_FORWARD: self._around_ddp_forward,
+            Patch.GRAPH_CAPTURE: self._graphs.around_capture_end,
+            Patch.GRAPH_REPLAY: self._graphs.around_replay,
+            Patch.GRAPH_WARMUP: cuda.around_warmup,
             Patch.SAVE: self._around_save,
             Patch.PROCESS_START: around_process_start,
         }
@@ -113,13 +117,16 @@ class TorchHooks(LoopListener):
     @dynamo_skip
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         with self._warn_once:
-            return self._threads.claim().steps.before_step(optimizer, args, kwargs)
+            if not cuda.is_capturing():
+                return self._threads.claim().steps.before_step(optimizer, args, kwargs)
+            self._graphs.note_captured_step(optimizer)
         return None
 
     @dynamo_skip
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self._warn_once:
-            self._threads.current().steps.after_step(optimizer)
+            if not cuda.is_capturing():
+                self._threads.current().steps.after_step(optimizer)
 
 
 def _begin_backward(training: ThreadTraining, given: object, *, by_hand: bool) -> None:

@@ -28,14 +28,17 @@ from relight.runtime.checkpointer import Checkpointer
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
+from relight.runtime.stalled_device import StalledDevice
 from relight.runtime.stop_points import StopPoints
 from relight.runtime.threads import ThreadTraining, TrainingThreads
 from relight.runtime.torch_hooks import TorchHooks
 from relight.runtime.untracked_state import UntrackedStateWarning
-from relight.runtime.workers import tie_worker_to_trainer
+from relight.runtime.workers import let_go_of_gpus, tie_worker_to_trainer
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils import dist_compat
 from relight.torch_utils.callsite import current_site
+from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.devices import device_fault
 from relight.torch_utils.modules import instances_of
 
 
@@ -60,6 +63,7 @@ class Training:
         self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
         self.checkpointer = Checkpointer(loop, self.history, gate.weights, events, memory, writer, config)
         self.batch_notes = BatchNotes(events, memory)
+        self.stalled_device = StalledDevice()
         self.stop = StopPoints(loop, self.checkpointer, stop_now)
         hooks = TorchHooks(self.threads, events, self._undo)
         self.threads.is_pinned = lambda: self.checkpointer.declared
@@ -68,7 +72,7 @@ class Training:
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
         loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)
-        loop.add_listeners(UntrackedStateWarning(self.checkpointer, events.rank))
+        loop.add_listeners(UntrackedStateWarning(self.checkpointer, events.rank), self.stalled_device)
         with ExitStack() as on_error:
             on_error.callback(self.close)
             self._install(hooks, is_rank=events.rank_info is not None)
@@ -85,6 +89,7 @@ class Training:
         self.close()
         if is_worker:
             tie_worker_to_trainer(trainer_pid)
+            let_go_of_gpus()
 
     def watch_interruptions(self, memory: SharedMemory) -> None:
         """Keep track of the signals that a script handles itself. A notebook's kernel has its own use for them."""
@@ -96,6 +101,7 @@ class Training:
         for training in self.threads.all:
             training.gate.set_policy(policy)
 
+    @may_sync
     def finish(self) -> None:
         """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
         self.gate.final_check()
@@ -103,20 +109,29 @@ class Training:
         if declared := self.checkpointer.declared:
             declared.at_finish()
 
-    def explain(self, chain: list[BaseException]) -> list[Incident]:
-        """Return the incidents behind an uncaught error and those that it was raised from, root cause first."""
+    @may_sync
+    def explain(self, chain: list[BaseException], *, device_waits: bool = False) -> list[Incident]:
+        """Return the incidents behind an uncaught error and those that it was raised from, root cause first.
+
+        If the `device_waits` for other ranks, the step's checks have not run on it, and cannot be asked.
+        """
         known = [incident for link in chain if (incident := take_incident(link))][:1]
         training = self.threads.current()
         on_cpu = training.guard.last_cpu_error
         if on_cpu and not known and any(map(is_torchscript_error, chain)):
             known = [on_cpu.incident]
-        if chain and not known and is_out_of_memory(chain[0]):
+        fault = device_fault()
+        if chain and not known and not fault and is_out_of_memory(chain[0]):
             known = [self.monitor.explain(chain[0])]
-        earlier = training.gate.recover(
-            step_is_bad=on_cpu is not None and on_cpu.in_training_step and known == [on_cpu.incident],
-            check_weights=not any(incident.phase == "optimizer" for incident in known),
+        earlier = (
+            []
+            if device_waits
+            else training.gate.recover(
+                step_is_bad=on_cpu is not None and on_cpu.in_training_step and known == [on_cpu.incident],
+                check_weights=not any(incident.phase == "optimizer" for incident in known),
+            )
         )
-        unknown = (replace(training.builder.of_exception(error), step=self.loop.step) for error in chain[:1])
+        unknown = (replace(training.builder.of_exception(error, fault), step=self.loop.step) for error in chain[:1])
         return earlier + (known or list(unknown))
 
     def _training_of_another_thread(self) -> ThreadTraining:

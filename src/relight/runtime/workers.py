@@ -11,8 +11,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from relight.runtime.signals import DEFERRED_SIGNALS
+from relight.torch_utils import cuda
 from relight.torch_utils.compat import is_worker_loop
 from relight.torch_utils.patching import wrap
+from relight.util.gpu_files import gpu_descriptors
 from relight.util.patches import Patch
 from relight.util.process import die_with_parent
 
@@ -44,6 +46,14 @@ def tie_worker_to_trainer(trainer: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
     die_with_parent(trainer, orphaned)
     _thread.start_new_thread(wait, ())
+
+
+def let_go_of_gpus() -> None:
+    """Close a forked worker's copies of the GPU's files. It cannot use them, and would keep the trainer's memory."""
+    if cuda.was_forked_after_start():
+        with open(os.devnull) as nothing:
+            for descriptor in gpu_descriptors(os.getpid()):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # The driver may yet close that number.
 
 
 def around_process_start(original: Callable[..., None], process: Any) -> None:

@@ -1,6 +1,7 @@
 """Reading saved state, on disk or still in a slot, into the script's own objects."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,9 +25,10 @@ from relight.record.checkpoint.manifest import (
 from relight.record.shm import Slot
 from relight.state.serialize.encoding import decode, encode
 from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
-from relight.state.serialize.sharding import Templates, read_shards, spread_like, templates_of
+from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
+from relight.torch_utils.compat import storage_id
 from relight.torch_utils.distributed import own_rank
 from relight.torch_utils.modules import parameters_of, unwrap_scheduler
 from relight.util.errors import RecordError
@@ -92,18 +94,26 @@ class CheckpointReader:
         )
 
     def state(self, name: str, obj: Any = None, *, only: str | None = None) -> Any:
-        """Return the saved state of this name, or `only` one key's, with its tensors sharded as those of `obj` are."""
+        """Return the saved state of this name, or `only` one key's, for loading into `obj`.
+
+        The DTensors of `obj`, and an optimizer's tensors on a device, are filled here and serve as the result.
+        """
         present = None if obj is None else state_of(obj, plain=self.entries[name].plain)
-        templates = templates_of(obj, encode(present).distributed)
+        encoded = encode(present)
+        templates = Templates(obj, encoded.distributed)
         tensors, shards = self.tensors(name), self.shards(name, templates)
+        reusable = _reusable(obj, encoded.tensors) if isinstance(obj, Optimizer) else {}
 
         def tensor(key: str) -> Tensor:
             if key in shards:
                 return shards[key]
-            if (template := templates(key)) is not None and template.shape == tensors[key].shape:
-                return spread_like(tensors[key], template)
+            saved = tensors[key]
+            if (spread := templates.spread(key, saved)) is not None:
+                return spread
+            if key in reusable and (reusable[key].shape, reusable[key].dtype) == (saved.shape, saved.dtype):
+                return reusable[key].copy_(saved)
             # A model copies what it loads, but an optimizer or a dict keeps the very tensors that it is given.
-            return tensors[key] if isinstance(obj, nn.Module) else tensors[key].clone()
+            return saved if isinstance(obj, nn.Module) else saved.clone()
 
         tree = self.entries[name].state
         return decode(tree[only], tensor, present and present[only]) if only else decode(tree, tensor, present)
@@ -194,6 +204,16 @@ class CheckpointReader:
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
                 return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
         return None
+
+
+def _reusable(optimizer: Optimizer, present: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the optimizer's device tensors that share their memory with no other, by their keys.
+
+    New ones may not fit on the device beside them, and a CUDA graph has their addresses built in.
+    """
+    holders = Counter(map(storage_id, [*present.values(), *parameters_of(optimizer)]))
+    on_device = {key: tensor for key, tensor in present.items() if not tensor.is_cpu and 0 not in tensor.stride()}
+    return {key: tensor for key, tensor in on_device.items() if holders[storage_id(tensor)] == 1}
 
 
 @contextmanager

@@ -55,6 +55,8 @@ class RankAgent:
         if not self._config.reports_itself:
             self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
         finalize_checkpoints(self._memory, self._events)
+        if outcome == "failed" and run_state_if_readable(self._events.folder).resumable:  # A restart may follow.
+            self._spawner.end_leftovers()
         return exit_code
 
     def _group(self) -> AttemptState:

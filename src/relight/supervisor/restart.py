@@ -9,7 +9,7 @@ from relight.incidents.incident import Incident
 from relight.util.format import counted
 
 # The names of exception classes that tell of the machine or the network, and not of a bug.
-_TRANSIENT_ERROR_TYPES = r"(OS|Timeout|Connection\w*|BrokenPipe|EOF|Accelerator)Error"
+_TRANSIENT_ERROR_TYPES = r"(OS|Timeout|Connection\w*|BrokenPipe|EOF|Accelerator|Dist(Backend|Network|Store))Error"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,7 @@ class Supervisor:
         """Return the last attempt's exit code, or minus the signal that ended it."""
         config, spawner = self._config, self._launcher.spawner
         while (attempt := self._launcher.run_attempt(config)).fault and self._restart(attempt.fault):
+            spawner.end_leftovers()
             config = config.for_restart(self._events.folder.path)
         spawner.close()
         outcome = attempt.outcome

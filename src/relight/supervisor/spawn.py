@@ -12,6 +12,7 @@ from pathlib import Path
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.shm import SharedMemory
+from relight.supervisor.leftovers import end_leftovers, new_mark
 from relight.supervisor.output.capture import Output
 from relight.supervisor.standby import ChildProcess, StandbyPool, standby_delay_s
 from relight.supervisor.watchdog.watchdog import Watchdog
@@ -49,6 +50,7 @@ class Spawner:
         self._log = log
         self._standby = StandbyPool() if may_restart and sys.platform == "linux" else None
         self._started_warm = self.told_to_stop = False
+        self._mark: dict[str, str] | None = None  # of the latest trainer
 
     @staticmethod
     def check_settings() -> None:
@@ -62,6 +64,7 @@ class Spawner:
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
         standby = self._standby.take(config) if self._standby else None
         trainer, self._started_warm = standby or self._start_trainer(config, mask), standby is not None
+        self._mark = trainer.mark
         watchdog = Watchdog(trainer.process.pid, trainer.stack_socket, events, memory, config.hang_timeout_s)
 
         def start_standby() -> ChildProcess:
@@ -78,6 +81,11 @@ class Spawner:
         """Run torchrun. Its ranks have watchdogs of their own."""
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
         return self._wait(*self._start(command, mask, is_rank=False), mask, kills_before)
+
+    def end_leftovers(self) -> None:
+        """End what the latest trainer has left running, so that the next finds the GPU empty."""
+        if self._mark:
+            end_leftovers(self._mark)
 
     def fall_back_to_cold_start(self) -> bool:
         """Give up standbys for good if the failed start was in one, and return whether to start the script again."""
@@ -101,11 +109,12 @@ class Spawner:
             standby_end.set_inheritable(bool(self._standby))
             asks_on = standby_end.fileno() if self._standby else None
             told = replace(config, stack_socket=stack_end.fileno(), standby_socket=asks_on, is_standby=mask is None)
-            process, outputs = self._start(told.command(), mask, is_rank=config.rank_info is not None)
-        return ChildProcess(config, process, outputs, stack_socket, standby_socket)
+            is_rank, mark = config.rank_info is not None, new_mark()
+            process, outputs = self._start(told.command(), mask, is_rank=is_rank, variables=os.environ | mark)
+        return ChildProcess(config, process, outputs, stack_socket, standby_socket, mark)
 
     def _start(
-        self, command: list[str], mask: SignalMask | None, *, is_rank: bool
+        self, command: list[str], mask: SignalMask | None, *, is_rank: bool, variables: dict[str, str] | None = None
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
         supervisor, secrets = os.getpid(), known_secrets(command)
 
@@ -121,7 +130,9 @@ class Spawner:
             stdout = outputs[1].write_end
         prepare = None if mask is None else prepare_child
         # The script inherits descriptors such as `<(...)` arguments, as it does under python.
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr.write_end, close_fds=False, preexec_fn=prepare)
+        process = subprocess.Popen(
+            command, stdout=stdout, stderr=stderr.write_end, env=variables, close_fds=False, preexec_fn=prepare
+        )
         for output in outputs:
             output.hand_over()
         return process, outputs

@@ -20,6 +20,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import _utils as loader_utils
 from torch.utils.data import dataloader
 
+from relight.torch_utils.cuda import may_sync
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Op = OpOverload
@@ -94,6 +96,7 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+@may_sync
 def unobserved(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Call a function of relight's, hidden from the script's tensor subclasses and modes, which may log or trace."""
     with no_torch_function():

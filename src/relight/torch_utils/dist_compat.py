@@ -20,7 +20,6 @@ class Collective(NamedTuple):
     number: int  # in its group
     created_ns: int
     pending: bool
-    on_gpu: bool
 
 
 def switch_on_flight_recorder() -> None:
@@ -42,7 +41,7 @@ def recorded_collectives() -> list[Collective]:
             if on_gpu and not pending:
                 overtaken.add(group)
             name = name.split()[0].strip("_").removesuffix("_base").removeprefix("all_reduce_")
-            found.append(Collective(name, entry["collective_seq_id"], entry["time_created_ns"], pending, on_gpu))
+            found.append(Collective(name, entry["collective_seq_id"], entry["time_created_ns"], pending))
     return sorted(found, key=lambda collective: collective.created_ns)
 
 

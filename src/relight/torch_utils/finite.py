@@ -1,7 +1,10 @@
-"""Checking that tensors are finite: a quick test on the device, and an exact one when that fails."""
+"""Checking that tensors are finite: a quick test on the device, and an exact one when that fails.
+
+A device that has no memory left for a check is read on the host instead: the answer matters most just then.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,18 +28,35 @@ def totals(tensors: Iterable[Tensor]) -> list[Tensor | float]:
             groups[tensor.device, tensor.dtype].append(tensor)
     found: list[Tensor | float] = [on_cpu]
     for (_, dtype), group in groups.items():
-        found.append(torch.stack(list(compat.norms(group, torch.promote_types(dtype, torch.float32)))).sum())
+        wide = torch.promote_types(dtype, torch.float32)
+        try:
+            found.append(torch.stack(list(compat.norms(group, wide))).sum())
+        except torch.OutOfMemoryError:
+            found.append(sum(tensor.cpu().sum(dtype=wide).item() for tensor in group))
     return found
 
 
 def finiteness(tensor: Tensor) -> Tensor:
     """Return a scalar, left on the device, that is true if every element is finite."""
-    return _plain(tensor).isfinite().all()
+    return _from_extremes(tensor, lambda extremes: extremes.isfinite().all())
 
 
 def has_nan(tensor: Tensor) -> Tensor:
     """Return a scalar, left on the device, that is true if any element is NaN."""
-    return _plain(tensor).isnan().any()
+    return _from_extremes(tensor, lambda extremes: extremes.isnan().any())
+
+
+def _from_extremes(tensor: Tensor, test: Callable[[Tensor], Tensor]) -> Tensor:
+    """Test the least and the greatest element, which are NaN if any is. That needs no large temporary."""
+
+    def tested(values: Tensor) -> Tensor:
+        return test(torch.stack([values.amin(), values.amax()]) if values.numel() else values)
+
+    values = _plain(tensor).detach()
+    try:
+        return tested(values)
+    except torch.OutOfMemoryError:
+        return tested(values.cpu())
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -64,9 +84,18 @@ def read_scalars(scalars: Sequence[Tensor | float]) -> list[int | float]:
             waiting.setdefault(scalar.device, {}).setdefault(scalar.dtype, {})[len(numbers)] = scalar
             numbers.append(0)
     for by_dtype in waiting.values():
+        for position, number in _read_together(by_dtype):
+            numbers[position] = number
+    return numbers
+
+
+def _read_together(by_dtype: dict[torch.dtype, dict[int, Tensor]]) -> Iterator[tuple[int, int | float]]:
+    """Yield the position and the value of each scalar of one device."""
+    try:
         packed = [torch.stack(list(group.values())).view(torch.uint8) for group in by_dtype.values()]
         chunks = torch.cat(packed).cpu().split([chunk.numel() for chunk in packed])
-        for (dtype, group), chunk in zip(by_dtype.items(), chunks, strict=True):
-            for position, number in zip(group, chunk.clone().view(dtype).tolist(), strict=True):
-                numbers[position] = number
-    return numbers
+    except torch.OutOfMemoryError:
+        yield from ((position, scalar.item()) for group in by_dtype.values() for position, scalar in group.items())
+        return
+    for (dtype, group), chunk in zip(by_dtype.items(), chunks, strict=True):
+        yield from zip(group, chunk.clone().view(dtype).tolist(), strict=True)

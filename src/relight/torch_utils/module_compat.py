@@ -49,6 +49,12 @@ def child(module: nn.Module, name: str) -> nn.Module | None:
     return children[name] if name in children else None  # noqa: SIM401 (TorchScript's has no get)
 
 
+def is_replica_of(module: nn.Module, original: nn.Module) -> bool:
+    """Return whether DataParallel has made the module from `original`. Its copies are shallow, and share the hooks."""
+    names = attributes_of(module)
+    return names.get("_is_replica", False) and names["_forward_hooks"] is attributes_of(original).get("_forward_hooks")
+
+
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
     return [hook for kind in kinds for _, hook in _registered(module, kind)]

@@ -13,6 +13,7 @@ from relight.util.import_hooks import when_imported
 Function = Callable[..., Any]
 Prepare = Callable[[Function, Function], object]
 _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_GRAPH = "torch.cuda.graphs:CUDAGraph"
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 
 
@@ -32,6 +33,9 @@ class Patch(enum.Enum):
     SCALER_STEP = "torch.amp:GradScaler.step", "Telling a GradScaler's overflow from a bad batch"
     SCALER_SCALE = "torch.amp:GradScaler.scale", "Recording the unscaled loss"
     DDP_POST_FORWARD = f"{_DDP}._post_forward", "Skipping a bad batch on all ranks of DDP"
+    GRAPH_CAPTURE = f"{_GRAPH}.capture_end", "Counting the steps in a CUDA graph"
+    GRAPH_REPLAY = f"{_GRAPH}.replay", "Counting the replays of a CUDA graph"
+    GRAPH_WARMUP = "torch._inductor.cudagraph_trees:CUDAWarmupNode.run", "Keeping out of the memory of CUDA graphs"
     SAVE = "torch:save torch.serialization:save safetensors.torch:save_file", "The check before a script saves"
     PROCESS_START = "multiprocessing.process:BaseProcess.start", "Ending spawned workers with the trainer"
     SUBSTEP_END = (

@@ -1,12 +1,13 @@
 """Gives each CUDA op its values, since the stand-in's kernels compute nothing.
 
 An op runs its real host code, which checks the arguments, allocates, launches and syncs. Around that, the CPU kernel
-computes the results from the same memory and writes them back. Data that the CPU kernel refuses is a device-side assert.
+computes the results from the same memory and writes them back. Data that it refuses is a device-side assert.
 """
 
 import ctypes
 import functools
 import importlib
+import re
 import sys
 import threading
 import warnings
@@ -25,30 +26,10 @@ _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _LOWEST_ADDRESS = 1 << 16  # Linux maps nothing below it.
 
 # These launch no kernel, or only reach one through other ops.
-_WITHOUT_KERNELS = [
-    "_copy_from",
-    "_cudnn",
-    "_efficientzero",
-    "_has_",
-    "_local_scalar",
-    "_nested",
-    "_pin",
-    "_reshape_alias",
-    "_resize",
-    "_sparse",
-    "_to_dense",
-    "_to_sparse",
-    "as_strided",
-    "cudnn",
-    "empty",
-    "equal",
-    "is_pinned",
-    "is_set_to",
-    "record_stream",
-    "resize",
-    "set_",
-    "view",
-]
+_WITHOUT_KERNELS = re.compile(
+    "_copy_from|_?cudnn|_efficientzero|_has_|_local_scalar|_nested|_pin|_reshape_alias|_?resize|_sparse|_to_dense|"
+    "_to_sparse|as_strided|empty|equal|is_pinned|is_set_to|record_stream|set_|unfold$|view"
+)
 # The host code reads the size of the result from what a kernel has written.
 _SIZED_BY_A_KERNEL = ("nonzero", "_unique", "_unique2", "unique_consecutive", "unique_dim")
 
@@ -73,7 +54,7 @@ def install() -> None:
         for full_name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"]:
             namespace, _, name = full_name.partition("::")
             name, _, overload = name.partition(".")
-            if namespace == "aten" and name != "unfold" and not name.startswith(tuple(_WITHOUT_KERNELS)):
+            if namespace == "aten" and not _WITHOUT_KERNELS.match(name):
                 op = getattr(getattr(torch.ops.aten, name), overload or "default")
                 library.impl(full_name, "CUDA", _Kernel(op, queue).run, True)
     torch.backends.cudnn.enabled = False

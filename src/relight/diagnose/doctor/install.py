@@ -27,8 +27,10 @@ def with_compiled_architectures(torch: Torch, folder: Path) -> Torch:
     """Return `torch` with the architectures that its libraries hold, if they can be read."""
     if torch.backend != "cuda":
         return torch
-    from relight.diagnose.wheels.binary import read_architectures  # pyelftools is slow to import
-
+    try:
+        from relight.diagnose.wheels.binary import read_architectures  # pyelftools is slow to import
+    except ModuleNotFoundError:  # relight runs from a checkout, as on a machine that is offline. The tables serve.
+        return torch
     architectures = read_architectures(folder / "lib")
     return replace(torch, architectures=architectures, origin="binary") if architectures else torch
 

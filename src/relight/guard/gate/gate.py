@@ -47,7 +47,6 @@ _SEVERITIES = (
 _ONLY_GRADIENTS = 1
 _MAX_NAN_OVERFLOWS = 10
 _MAX_PENDING_CHECKS = 4096
-_NOTHING_FOUND = CheckResult()
 
 
 class Gate(LoopListener):
@@ -60,6 +59,7 @@ class Gate(LoopListener):
         self, policy: Policy, loop: LoopTracker, builder: IncidentBuilder, report: Callable[[Incident], object]
     ) -> None:
         self.policy = policy
+        self.is_working = True  # False after a check that has failed: the guard may then leave nothing to the next
         self.weights = WeightCheck(loop, builder)
         self.rollback = Rollback(loop)
         self.consensus = RankConsensus(loop.models)
@@ -89,25 +89,23 @@ class Gate(LoopListener):
 
     def check(self, update: Update) -> Verdict:
         """Decide on an update whose gradients are ready. To skip it this clears them, and to stop the run it raises."""
+        was_working, self.is_working = self.is_working, False
         self.gradients.note_update(update)
         if update.begins_round:
             self.skips.begin_round()
             self.rollback.end_round()
-            self.consensus.begin_round()
+            if not update.in_graph:  # A replay repeats the forward pass that was captured, unseen.
+                self.consensus.begin_round()
         elif not self.skips.skipping and self._already_checked(update):
+            self.is_working = was_working
             return Verdict(False, self._window.loss)
         parameters, skipping = self.gradients.take_for_check(update), self.skips.skipping
-        result, incident = _NOTHING_FOUND, None
-        with self._warn_once:
-            result = self._window.close(update.passes, [] if skipping else parameters, with_weights=self.weights.due)
-            if result.non_finite and self.gradients.undecided.issuperset(map(id, result.non_finite)):
-                # They are judged when their own optimizer steps, if it ever does. Then this update is taken back.
-                result = replace(result, non_finite=[])
-                self.gradients.forget_checked()
-                self.rollback.back_up_for_round(update.optimizer)
+        result, incident = self._close_window(update, [] if skipping else parameters), None
         if not skipping:
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
-            worst = self.consensus.worst(_severity(result, update.scaled), update.optimizer)
+            severity = _severity(result, update.scaled)
+            worst = self.consensus.worst(severity, update.optimizer)
+            incident = _undescribed(worst.severity if worst else severity, self._loop.step)
             with self._warn_once:
                 incident = self._incident_of(result, parameters, update, worst)
         if incident and incident.action == "warned":
@@ -236,7 +234,7 @@ class Gate(LoopListener):
         return incidents
 
     def _last_check_of_weights(self) -> Incident | None:
-        with WarnOnce("The last check of the weights"), suppress(torch.OutOfMemoryError):
+        with WarnOnce("The last check of the weights"):
             incident = self.weights.check() if self._loop.step and not self.weights.spoiled else None
             if not incident or self.policy != "warn":
                 return incident
@@ -244,6 +242,26 @@ class Gate(LoopListener):
         return None
 
     # The parts of `check`
+
+    def _close_window(self, update: Update, parameters: list[Tensor]) -> CheckResult:
+        """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
+        self.weights.gradients_unseen = update.in_graph and not update.passes  # The graph has yet to compute them.
+        with_gradients = [] if self.weights.gradients_unseen else parameters
+        with self._warn_once:
+            result = self._window.close(update.passes, with_gradients, parameters if self.weights.due else [])
+            self.is_working = True
+        if not self.is_working:
+            self.weights.suspect()
+            with self._warn_once:
+                return CheckResult(violation=self._window.take_violation())
+            return CheckResult()
+        if result.non_finite and self.gradients.undecided.issuperset(map(id, result.non_finite)):
+            # They are judged when their own optimizer steps, if it ever does. Then this update is taken back.
+            result = replace(result, non_finite=[])
+            self.gradients.forget_checked()
+            with self._warn_once:
+                self.rollback.back_up_for_round(update.optimizer)
+        return result
 
     def _already_checked(self, update: Update) -> bool:
         # Ranks must agree on whether to ask each other, and only their backward passes are sure to be alike.
@@ -357,3 +375,9 @@ def _severity(result: CheckResult, scaled: bool) -> int:
     if result.violation:
         return _SEVERITIES.index(result.violation.range.kind.cause)
     return 0 if scaled or not result.non_finite else _ONLY_GRADIENTS + (result.loss is not None)
+
+
+def _undescribed(severity: int, step: int) -> Incident | None:
+    """Return the incident that stands if relight fails to describe a bad update."""
+    cause = _SEVERITIES[severity]
+    return Incident(cause=cause, step=step, rank=own_rank(), summary="The details are unknown.") if cause else None

@@ -34,6 +34,7 @@ class PendingChecks:
     def __init__(self) -> None:
         self._checks: list[_Check] = []
         self._kept_bytes = 0
+        self._streams: set[torch.Stream] = set()  # those that write the extremes
         self.last_thread: int | None = None  # the one that has added the newest check
 
     def __len__(self) -> int:
@@ -48,6 +49,8 @@ class PendingChecks:
             held = weakref.ref(values)
         else:
             self._kept_bytes += size
+        if extremes and not values.is_cpu:
+            self._streams.add(torch.accelerator.current_stream(values.get_device()))
         self.last_thread = threading.get_ident()
         self._checks.append(_Check(context, bound.range, extremes, value, held, compat.version(values)))
 
@@ -55,16 +58,15 @@ class PendingChecks:
         """Empty the list, and return its first violation and the values of the `extra` scalars, read in one sync."""
         if not self._checks:
             return None, read_scalars(extra)
-        checks, self._checks, self._kept_bytes, self.last_thread = self._checks, [], 0, None
-        scalars = [*extra, *(extreme for check in checks for extreme in check.extremes)]
-        numbers = read_scalars(scalars)
-        violation = _first_violation(checks, numbers[len(extra) :])
-        if violation and (devices := {item.device for item in scalars if isinstance(item, Tensor) and not item.is_cpu}):
-            # An op on a side stream may not have finished, so that its extremes were read as garbage.
-            for device in devices:
-                torch.accelerator.synchronize(device)
-            violation = _first_violation(checks, read_scalars(scalars)[len(extra) :])
-        return violation, numbers[: len(extra)]
+        checks = self._checks.copy()  # Another thread may add to them meanwhile.
+        for stream in self._streams.copy():
+            if stream != (current := torch.accelerator.current_stream(stream.device_index)):
+                current.wait_stream(stream)  # The script may not have joined it, and garbage can look valid.
+        numbers = read_scalars([*extra, *(extreme for check in checks for extreme in check.extremes)])
+        del self._checks[: len(checks)]  # Not before: if the reading fails, they have still to be answered for.
+        if not self._checks:
+            self._kept_bytes, self.last_thread, self._streams = 0, None, set()
+        return _first_violation(checks, numbers[len(extra) :]), numbers[: len(extra)]
 
 
 def _first_violation(checks: list[_Check], numbers: list[Number]) -> Violation | None:

@@ -23,6 +23,7 @@ class WeightCheck(LoopListener):
         self._loop, self._builder = loop, builder
         self.spoiled = False  # under `warn`: a bad update has been let through, and no good one has followed
         self.written_off: WeakSet[Optimizer] = WeakSet()  # the optimizers of such updates
+        self.gradients_unseen = False  # of the latest update, which a CUDA graph has replayed
         self._accepted: set[int] = set()  # such as a mask, or a CRF's forbidden transitions
         self._updates = 0
         self._suspected = False
@@ -75,7 +76,7 @@ class WeightCheck(LoopListener):
         bad = [parameter for parameter in self._non_finite() if id(parameter) not in self._accepted]
         if self._updates and (step_is_bad or any_nan(bad)) and bad:
             total = len(distinct(list(filter(is_trainable, self._loop.parameters))))
-            return self._builder.of_weights(self._finite_at_step, self._last_update, bad, total)
+            return self._builder.of_weights(self._finite_at_step, self._last_update, bad, total, self.gradients_unseen)
         self._accepted.update(map(id, bad))
         self.note_finite()
         return None

@@ -15,6 +15,7 @@ from relight.loop.listener import BackwardPass
 from relight.torch_utils import compat, finite
 from relight.torch_utils.autograd_graph import nodes_from
 from relight.torch_utils.modules import has_values, is_trainable
+from relight.torch_utils.warn_once import WarnOnce
 
 _MAX_DEFERRED = 4096
 
@@ -39,6 +40,7 @@ class AccumulationWindow:
         self._violation: Violation | None = None  # one that was read early, and that the next update must answer for
         self._loss_scale: Tensor | None = None
         self._deferred: list[tuple[Violation, range]] = []
+        self._warn_once = WarnOnce("Naming the gradients that are not finite")
 
     @property
     def is_empty(self) -> bool:
@@ -73,26 +75,31 @@ class AccumulationWindow:
         nodes = range(violation.context.first_node, compat.next_node_number())
         self._violation, self._deferred = None, [*self._deferred[-_MAX_DEFERRED:], (violation, nodes)]
 
-    def close(self, passes: list[BackwardPass], parameters: list[Tensor], *, with_weights: bool) -> CheckResult:
-        """Check the ops, the losses and the gradients, with one sync if all is well, and start the next window."""
-        early, is_scaled = self._violation, self._loss_scale is not None
-        scale = 1.0 if self._loss_scale is None else self._loss_scale
-        self._violation, self._loss_scale, self._deferred = None, None, []
+    def close(self, passes: list[BackwardPass], parameters: list[Tensor], weights: list[Tensor]) -> CheckResult:
+        """Check the ops, the losses, the gradients of `parameters`, and `weights`, and start the next window.
+
+        If all is well, that takes one sync. If it raises, the ops are still to be answered for.
+        """
+        is_scaled, scale = self._loss_scale is not None, 1.0 if self._loss_scale is None else self._loss_scale
+        self._loss_scale, self._deferred, self.loss = None, [], math.nan
         losses = [loss for backward in passes for loss in backward.losses]
         with torch.set_grad_enabled(False):
             totals = finite.totals([gradient for parameter in parameters if (gradient := parameter.grad) is not None])
-            weights = finite.totals(filter(is_trainable, parameters)) if with_weights else []
-            violation, (factor, *numbers) = self.pending.flush([scale, *losses, *totals, *weights])
+            of_weights = finite.totals(filter(is_trainable, weights)) if weights else []
+            violation, (factor, *numbers) = self.pending.flush([scale, *losses, *totals, *of_weights])
+        early, self._violation = self._violation, None
         of_losses, of_totals = numbers[: len(losses)], numbers[len(losses) :][: len(totals)]
         self.loss = sum(of_losses) / factor if losses and factor else math.nan
-        weights_finite = with_weights and all(map(math.isfinite, numbers[-len(weights) :]))
+        weights_finite = bool(weights) and all(map(math.isfinite, numbers[-len(of_weights) :]))
         if early or violation:
             return CheckResult(violation=early or violation, weights_finite=weights_finite)
         if all(map(math.isfinite, numbers)):
             return CheckResult(passes=passes, weights_finite=weights_finite)
         owners = [backward for backward in passes for _ in backward.losses]
         bad = [(backward, loss) for backward, loss in zip(owners, of_losses, strict=True) if not math.isfinite(loss)]
-        non_finite = [] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters)
+        non_finite = (
+            [] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters, self._warn_once)
+        )
         if not non_finite:  # The script has dealt with that pass, or it is an overflow for another optimizer's scaler.
             bad = [(one, loss) for one, loss in bad if not (one.rewritten or (is_scaled and math.isinf(loss)))]
         return CheckResult(
@@ -103,7 +110,10 @@ class AccumulationWindow:
         )
 
 
-def _with_non_finite_gradient(parameters: list[Tensor]) -> list[Tensor]:
+def _with_non_finite_gradient(parameters: list[Tensor], warn_once: WarnOnce) -> list[Tensor]:
+    """Return the parameters behind a total that is not finite. If they cannot be told, that total stands for all."""
     pairs = [(parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None]
-    are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
+    are_finite: list[Number] = [False] * len(pairs)
+    with warn_once:
+        are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
     return [parameter for (parameter, _), is_finite in zip(pairs, are_finite, strict=True) if not is_finite]

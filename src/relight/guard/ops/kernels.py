@@ -130,46 +130,49 @@ class _Kernel:
             return self._carry_on(keys, *args, **kwargs)
         except (IndexError, RuntimeError) as error:
             with self._guard.warn_once, compat.no_torch_function():
-                if bad := _first_bad(self._bounds(args, kwargs)):
+                if bad := self._first_bad(self._bounds(args, kwargs)):
                     self._guard.explain_cpu_error(error, self._violation(*bad))
             raise
 
+    @cuda.may_sync
     def _run_checked(self, keys: Keys, args: Args, kwargs: Kwargs, may_write_state: bool, *, on_cpu: bool) -> Any:
-        if not on_cpu and cuda.is_capturing():
+        if not on_cpu and cuda.is_making_graph():
             return self._carry_on(keys, *args, **kwargs)
         if may_write_state and self._writes_state(args, kwargs):
             return self._run_on_state(keys, args, kwargs, on_cpu=on_cpu)
         # A dataset may rely on catching an IndexError, as it can in a worker.
-        if on_cpu and (self._gate.policy != "skip" or self._loop.batches.fetching or not self._in_training_step()):
+        if on_cpu and (self._gate.policy != "skip" or self._loop.batches.fetching or not self._gate_will_answer()):
             return self._run_on_cpu(keys, args, kwargs)
         bounds = self._bounds(args, kwargs)
         can_swap = all(bound.range.low <= bound.range.high for bound in bounds)
-        if can_swap and (on_cpu or self._in_training_step()):
+        if can_swap and (on_cpu or self._gate_will_answer()):
             self._gate.flush_if_full()
             with self._guard.warn_once:
-                args = self._repaired(args, bounds)
+                args, kwargs = self._repaired(args, kwargs, bounds)
         elif on_cpu:
             return self._run_on_cpu(keys, args, kwargs)
-        elif bad := _first_bad(bounds):
+        elif bad := self._first_bad(bounds):
             self._gate.stop_outside_step(self._guard.builder.of_violation(self._violation(*bad)))
         return self._carry_on(keys, *args, **kwargs)
 
     def _run_on_state(self, keys: Keys, args: Args, kwargs: Kwargs, *, on_cpu: bool) -> Any:
         """Check at once an op that writes to a parameter or a buffer: no later verdict could take that back."""
-        if (bad := _first_bad(self._bounds(args, kwargs))) is None:
+        if (bad := self._first_bad(self._bounds(args, kwargs))) is None:
             return self._carry_on(keys, *args, **kwargs)
         violation = self._violation(*bad)
         modules = violation.context.site.modules
         in_model = bool(modules) and modules[0].training
-        if self._gate.policy == "skip" and self._written == ["self"] and (in_model or self._in_training_step()):
+        may_skip = self._gate.policy == "skip" and self._gate.is_working and self._written == ["self"]
+        if may_skip and (in_model or self._gate_will_answer()):
             self._gate.record(violation.context, *bad)
             return args[0]
         if on_cpu and self._written == ["self"]:  # For torch's own exception, without its half-done write.
             self._run_on_cpu(keys, (args[0].clone(), *args[1:]), kwargs)
         return self._gate.stop_outside_step(self._guard.builder.of_violation(violation))
 
-    def _in_training_step(self) -> bool:
-        return self._guard.heuristic.in_training_step(self._gate.policy)
+    def _gate_will_answer(self) -> bool:
+        """Return whether a check of the gate's is to come before anything learns from this op."""
+        return self._gate.is_working and self._guard.heuristic.in_training_step(self._gate.policy)
 
     def _writes_state(self, args: Args, kwargs: Kwargs) -> bool:
         targets = [args[0] if name == "self" else kwargs[name] for name in self._written]
@@ -181,14 +184,17 @@ class _Kernel:
         call = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
         try:
             return [bound for rule in self._rules for bound in rule(call)]
-        except (torch.AcceleratorError, torch.OutOfMemoryError):
-            raise
-        except (IndexError, RuntimeError):
-            return []  # A wrong dimension or shape, which the op is about to put in its own words.
         except Exception as error:
-            if not self._guard.warn_once.swallows(error):
+            # A wrong dimension or shape is for the op to put in its own words.
+            if type(error) not in (IndexError, RuntimeError) and not self._guard.warn_once.swallows(error):
                 raise
             return []
+
+    def _first_bad(self, bounds: list[Bound]) -> tuple[Bound, Number] | None:
+        """Return the first bound that is broken, with its worst value. Costs a sync for values on a device."""
+        with self._guard.warn_once:
+            return next(((bound, value) for bound in bounds if (value := bound.bad_value()) is not None), None)
+        return None
 
     def _context(self) -> OpContext:
         site = current_site()
@@ -200,18 +206,13 @@ class _Kernel:
     def _violation(self, bound: Bound, value: Number) -> Violation:
         return Violation(self._context(), bound.range, value, bound.values)
 
-    def _repaired(self, args: Args, bounds: list[Bound]) -> Args:
+    def _repaired(self, args: Args, kwargs: Kwargs, bounds: list[Bound]) -> tuple[Args, Kwargs]:
         """Give the bounds to the gate, and return the arguments with harmless values in the place of any bad ones."""
-        context, swapped = None, list(args)
+        context, by_position, by_name = None, dict(zip(self._names, args, strict=False)), dict(kwargs)
         for bound in bounds:
             value = bound.bad_value() if bound.values.is_cpu else None  # Reading a device's values would sync.
             if value is not None or not bound.values.is_cpu:
                 self._gate.record(context := context or self._context(), bound, value)
-                position = self._names.index(bound.argument)
-                swapped[position] = bound.repair(swapped[position])
-        return tuple(swapped)
-
-
-def _first_bad(bounds: list[Bound]) -> tuple[Bound, Number] | None:
-    """Return the first bound that is broken, with its worst value. Costs a sync for values on a device."""
-    return next(((bound, value) for bound in bounds if (value := bound.bad_value()) is not None), None)
+                given = by_name if bound.argument in by_name else by_position
+                given[bound.argument] = bound.repair(given[bound.argument])
+        return tuple(by_position.values()), by_name

@@ -164,6 +164,23 @@ def repeats(call: Call) -> Iterator[Bound]:
     yield Bound("repeats", added, ValidRange(ranges.REPEAT_TOTAL, total, total, total), lambda _: safe)
 
 
+def segments(call: Call) -> Iterator[Bound]:
+    """Bound the offsets of `segment_reduce`, or its lengths if `unsafe` keeps the host from checking them."""
+    size, offsets, lengths = call["data"].shape[call["axis"]], call["offsets"], call["lengths"]
+    given = lengths if offsets is None else offsets
+    if given is None or given.dtype not in _INDEX_DTYPES or not given.dim() or not given.numel():
+        return
+    if offsets is not None:
+        yield clamping("offsets", offsets, ValidRange(ranges.OFFSET, 0, size, size))
+        if offsets.shape[-1] > 1:
+            allowed = ValidRange(ranges.SEGMENT_LENGTH, 0, UNBOUNDED)
+            yield Bound("offsets", offsets.diff(), allowed, lambda current: current.cummax(-1)[0])
+    elif call.get("unsafe", True):
+        yield clamping("lengths", lengths, ValidRange(ranges.SEGMENT_LENGTH, 0, UNBOUNDED))
+        allowed = ValidRange(ranges.SEGMENT_TOTAL, 0, size, size)
+        yield Bound("lengths", lengths.sum(-1), allowed, lambda current: current * (current.cumsum(-1) <= size))
+
+
 def assertion(call: Call) -> Iterator[Bound]:
     condition = call["self"]
     if condition.numel() == 1:

@@ -46,6 +46,7 @@ TABLE = (
     GuardedOp("one_hot", (rules.classes,)),
     GuardedOp("max_unpool2d max_unpool3d", (index("indices", rules.output_plane),)),
     GuardedOp("repeat_interleave", (rules.repeats,)),
+    GuardedOp("segment_reduce _segment_reduce_backward", (rules.segments,)),
     GuardedOp(
         "nll_loss_forward nll_loss_backward multi_margin_loss multi_margin_loss_backward", (label(rules.last_dim),)
     ),

@@ -19,6 +19,8 @@ from relight.incidents.exceptions import incident_of_exception
 from relight.incidents.incident import Incident
 from relight.runtime.wiring import Training
 from relight.torch_utils.callsite import cell_name
+from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.devices import device_fault
 from relight.torch_utils.variables import expression_for, is_history
 from relight.util.errors import chain_of
 from relight.util.format import listed
@@ -38,21 +40,6 @@ class CellResult:
     @property
     def has_non_finite_weights(self) -> bool:
         return any(incident.has_non_finite_weights for incident in self.incidents)
-
-
-def device_fault() -> RuntimeError | None:
-    """Return the error that a sync raises if the device is lost.
-
-    A cell's exception would not tell: not every AcceleratorError lasts, and a lasting fault may first show in cuBLAS.
-    """
-    accelerator = torch.accelerator.current_accelerator()
-    backend = torch.get_device_module(accelerator) if accelerator else None
-    if backend and getattr(backend, "is_initialized", backend.is_available)():
-        try:
-            torch.accelerator.synchronize()
-        except RuntimeError as error:
-            return error
-    return None
 
 
 class CellHooks:
@@ -84,9 +71,10 @@ class CellHooks:
         self._checkpointer.schedule.start_from(self.restored_at)
         self._loop.set_step(max(step, self._loop.step))
 
+    @may_sync
     def unraised_error(self) -> BaseException | None:
         """Return the error to fail a cell with that raised none: a device fault, a bad index, or NaN weights."""
-        if fault := device_fault():
+        if fault := device_fault(wait=True):
             return fault
         try:
             self._gate.flush(at_end_of_cell=True)
@@ -96,6 +84,7 @@ class CellHooks:
             return error
         return None
 
+    @may_sync
     def end(self, error: BaseException | None) -> CellResult:
         """Explain the cell's error, take a snapshot, and let go of the cell's data."""
         result = self._explain(error) if error else CellResult()
@@ -118,7 +107,7 @@ class CellHooks:
     def _explain(self, error: BaseException) -> CellResult:
         """Explain an error that relight knows something about. Most are typos, and get no word from it."""
         chain: list[BaseException] = [link for link in chain_of(error) if isinstance(link, Exception)]
-        fault, violation = device_fault(), None
+        fault, violation = device_fault(wait=True), None
         with suppress(torch.AcceleratorError):
             violation = self._gate.pending_violation()
         from_guard = any(map(incident_in, chain))
@@ -126,9 +115,8 @@ class CellHooks:
         if not (is_known or violation or fault):
             return CellResult()
         shown = incident_in(chain[0]) if chain and shows_incident(chain[0]) else None
-        if fault and not (is_known or any(isinstance(link, torch.AcceleratorError) for link in chain)):
-            chain = [fault]
-        incidents = [incident for incident in self._training.explain(chain) if incident.cause != "exception" or fault]
+        found = self._training.explain(chain or ([fault] if fault else []))
+        incidents = [incident for incident in found if incident.cause != "exception" or fault]
         if violation and not fault:
             self._gate.mark_reported(violation)
         notes = ["The weights are unharmed. Fix the cause and train on."] if violation or from_guard else []

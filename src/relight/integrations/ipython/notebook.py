@@ -60,9 +60,9 @@ class Notebook(Mode):
         """Return False if the device failed before relight was loaded, after saving what the CPU holds."""
         self._saw_torch = True
         with suppress(ImportError, AttributeError):  # A torch that is too old, as the caller will say.
-            from relight.integrations.ipython.cell_hooks import device_fault
+            from relight.torch_utils.devices import device_fault
 
-            if fault := device_fault():
+            if fault := device_fault(wait=True):
                 self._lose_device(fault)
                 say(f"relight: the device had failed before relight was loaded. {_LOST_DEVICE}\n{self._hint}")
                 return False

@@ -32,6 +32,7 @@ class MemoryBreakdown:
     activations: Activations = field(default_factory=Activations)
     variables: list[HeapNode] = field(default_factory=list)  # largest first
     unnamed: float = 0
+    has_workspaces: bool = False  # whether that includes cuBLAS's, which torch allocates like tensors: 65 MiB on Hopper
     cache: float = 0
     driver: float = 0  # its context, where it is known apart from other processes
     other_processes: float = 0
@@ -97,7 +98,7 @@ def _dominant_member(node: HeapNode) -> HeapNode:
 def _add_device(breakdown: MemoryBreakdown, context: OomContext, devices: list[torch.device]) -> None:
     """Fill in what no variable holds, from the allocator's counters and from the sizes in its message."""
     counters, capacity, sizes = read_counters(devices), read_capacity(devices), context.sizes
-    breakdown.capacity = capacity.total
+    breakdown.capacity, breakdown.has_workspaces = capacity.total, devices[0].type == "cuda"
     breakdown.cache = sizes.get("idle", counters.reserved - counters.allocated)
     outside = max(0, capacity.total - capacity.free - counters.reserved) if capacity.total > 0 else 0
     then = sizes.get("allocated", sizes.get("total", 0) - sizes.get("free", math.inf) - outside - breakdown.cache)

@@ -57,7 +57,7 @@ def _variables(breakdown: MemoryBreakdown, context: OomContext) -> Iterator[Sugg
 
 
 def _fragmentation(breakdown: MemoryBreakdown, context: OomContext) -> Iterator[Suggestion]:
-    if not context.on_host and breakdown.cache >= context.sizes.get("wanted", 0):
+    if not context.on_host and breakdown.cache >= context.sizes.get("wanted", math.inf):
         settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
         setting = "" if _EXPANDABLE in settings else f"set PYTORCH_CUDA_ALLOC_CONF={_EXPANDABLE}, or "
         emptying = "call torch.cuda.empty_cache() between phases that use different sizes"

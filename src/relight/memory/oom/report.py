@@ -35,7 +35,8 @@ def _parts(breakdown: MemoryBreakdown, on_host: bool) -> Iterator[tuple[str, flo
     for variable in breakdown.variables[:_MAX_VARIABLES]:
         yield f"{variable.path}, with its graphs" if variable.graph_bytes else variable.path, variable.bytes
     if unnamed := breakdown.unnamed + sum(variable.bytes for variable in breakdown.variables[_MAX_VARIABLES:]):
-        yield "Python, its libraries and snapshots" if on_host else "other tensors", unnamed
+        on_device = "cuBLAS's workspaces, and other tensors" if breakdown.has_workspaces else "other tensors"
+        yield "Python, its libraries and snapshots" if on_host else on_device, unnamed
     yield "the allocator's cache", breakdown.cache
     if breakdown.driver:
         yield "the driver's context", breakdown.driver

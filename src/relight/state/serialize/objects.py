@@ -80,6 +80,7 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     if isinstance(obj, nn.Module):
         obj = unwrap(obj)
         state = {key: state[unwrapped_path(obj, key)] for key in (plain_state(obj) if plain else obj.state_dict())}
+    settings = _tensor_settings(obj) if isinstance(obj, Optimizer) else []
     if plain:
         load_plain_state(obj, state)
     elif is_generator(obj):
@@ -92,6 +93,16 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
                 present.detach().copy_(value)
             else:
                 obj[key] = value
+    for index, key, tensor in settings:  # `load_state_dict` replaces them, but a CUDA graph goes on reading the old.
+        if isinstance(loaded := obj.param_groups[index].get(key), Tensor) and loaded.shape == tensor.shape:
+            tensor.detach().copy_(loaded)
+            obj.param_groups[index][key] = tensor
+
+
+def _tensor_settings(optimizer: Optimizer) -> list[tuple[int, str, Tensor]]:
+    """Return the group, the key and the value of each setting that is a device tensor, such as a learning rate."""
+    settings = ((index, *item) for index, group in enumerate(optimizer.param_groups) for item in group.items())
+    return [(index, key, value) for index, key, value in settings if type(value) is Tensor and not value.is_cpu]
 
 
 def describe(named: NamedObject) -> Described:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from relight.record.checkpoint.safetensors import open_tensor_file
 from relight.state.serialize.tensors import load_file
 from relight.torch_utils import compat, dist_compat
 from relight.torch_utils.modules import parameters_of
-
-Templates = Callable[[str], Tensor | None]  # for a saved tensor's name, the DTensor whose layout it is to have
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -45,26 +43,39 @@ def offsets_to_save(tensor: Any) -> list[int] | None:
     return None if is_copy else dist_compat.offsets_of(tensor)
 
 
-def templates_of(obj: object, present: Mapping[str, Tensor]) -> Templates:
-    """Return the templates for loading into `obj`, whose state has the DTensors `present`.
+class Templates:
+    """The layouts for loading into an object whose state has the DTensors `present`.
 
     A new optimizer has no state yet, and will lay it out as its parameters are.
     """
-    parameters = parameters_of(obj) if isinstance(obj, Optimizer) else []
 
-    def template(name: str) -> Tensor | None:
-        index = re.match(r"state\.([0-9]+)\.", name)
-        found = parameters[int(index[1])] if index and int(index[1]) < len(parameters) else None
-        return present.get(name, found if found is not None and is_distributed(found) else None)
+    def __init__(self, obj: object, present: Mapping[str, Tensor]) -> None:
+        self._parameters, self._present = parameters_of(obj) if isinstance(obj, Optimizer) else [], present
 
-    return template
+    def get(self, name: str, shape: Sequence[int]) -> Tensor | None:
+        """Return the DTensor whose layout the saved tensor of this name and shape is to have, if there is one."""
+        template = self._present.get(name)
+        if template is None and (index := re.match(r"state\.([0-9]+)\.", name)):
+            template = next(filter(is_distributed, self._parameters[int(index[1]) :][:1]), None)
+        return template if template is not None and list(template.shape) == list(shape) else None
 
+    def target(self, name: str, template: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the DTensor to read into: the object's own if it can be, since a second may not fit on the device."""
+        if name in self._present and template.dtype == dtype:
+            return template.detach()
+        return torch.empty_like(template.detach(), dtype=dtype)
 
-def spread_like(whole: Tensor, template: Any) -> Tensor:
-    """Return `whole` as a DTensor like `template`. Only this rank's shard is read, and no other rank takes part."""
-    local = compat.local_part(template)
-    box = zip(dist_compat.offsets_of(template), local.shape, strict=True)
-    return _with_shard(whole[tuple(slice(start, start + length) for start, length in box)], template)
+    def spread(self, name: str, whole: Tensor) -> Tensor | None:
+        """Return `whole` as a DTensor if it is to be one. Only this rank's shard is read, without the other ranks."""
+        if (template := self.get(name, whole.shape)) is None:
+            return None
+        box = zip(dist_compat.offsets_of(template), compat.local_part(template).shape, strict=True)
+        return self.with_shard(name, template, whole[tuple(slice(start, start + length) for start, length in box)])
+
+    def with_shard(self, name: str, template: Tensor, shard: Tensor) -> Tensor:
+        target = self.target(name, template, shard.dtype)
+        compat.local_part(target).detach().copy_(shard)
+        return target
 
 
 def read_shards(
@@ -77,13 +88,12 @@ def read_shards(
     own, header = (load_file(own_file), open_tensor_file(own_file)) if own_file.exists() else ({}, {})
     found, others = {}, {}
     for name, shape in shapes.items():
-        template = templates(name)
-        template = template if template is not None and list(template.shape) == shape else None
+        template = templates.get(name, shape)
         if template is not None and name in own and _is_own(own[name], header[name].offsets, template):
-            found[name] = _with_shard(own[name], template)
+            found[name] = templates.with_shard(name, template, own[name])
         else:
             others[name] = template
-    return found | (_resharded(folder, shapes, others) if others else {})
+    return found | (_resharded(folder, shapes, others, templates) if others else {})
 
 
 def _is_own(shard: Tensor, offsets: tuple[int, ...] | None, template: Tensor) -> bool:
@@ -91,7 +101,9 @@ def _is_own(shard: Tensor, offsets: tuple[int, ...] | None, template: Tensor) ->
     return shard.shape == compat.local_part(template).shape and list(offsets or ()) == dist_compat.offsets_of(template)
 
 
-def _resharded(folder: Path, shapes: Mapping[str, list[int]], wanted: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+def _resharded(
+    folder: Path, shapes: Mapping[str, list[int]], wanted: Mapping[str, Tensor | None], templates: Templates
+) -> dict[str, Tensor]:
     """Put the wanted tensors together from the files of all ranks, with torch.distributed.checkpoint."""
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
     from torch.distributed.checkpoint.state_dict_loader import load
@@ -101,19 +113,10 @@ def _resharded(folder: Path, shapes: Mapping[str, list[int]], wanted: Mapping[st
     targets = {
         name: torch.empty(shapes[name], dtype=saved[name].properties.dtype, device="cpu")
         if template is None
-        else torch.empty_like(template.detach(), dtype=saved[name].properties.dtype)
+        else templates.target(name, template, saved[name].properties.dtype)
         for name, template in wanted.items()
     }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that it reads without the other ranks.
         load(targets, storage_reader=reader, no_dist=True)
     return targets
-
-
-def _with_shard(shard: Tensor, template: Any) -> Tensor:
-    """Return a DTensor that is laid out as `template`, with a copy of `shard` as this rank's part."""
-    from torch.distributed.tensor import DTensor
-
-    local = shard.to(compat.local_part(template).device, copy=True, memory_format=torch.contiguous_format)
-    mesh, placements = template.device_mesh, template.placements
-    return DTensor.from_local(local, mesh, placements, run_check=False, shape=template.shape, stride=template.stride())

@@ -1,8 +1,7 @@
 """Copying tensors into a slot of shared memory, and reading them back."""
 
-import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from relight.state.serialize.tensors import SAFETENSORS_DTYPES
 from relight.torch_utils import cuda
 
 _ALIGNMENT = 64
+_MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 256 << 20, 1 << 30  # Under WSL2 the driver may lock only 0.5 to 1 GB in all.
+_PIECE_BYTES = 2 << 20
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()}
 
 TensorLocation = tuple[str, tuple[int, ...], int, int, int]  # dtype, shape, bytes of an element, offset, bytes
@@ -66,7 +67,6 @@ class SlotWriter:
         self._views: dict[int, Tensor] = {}
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._unlock_pages: Callable[[], object] | None = None
-        self._staging: dict[int, Tensor] = {}
         self._reserved_bytes = 0
 
     @property
@@ -79,7 +79,7 @@ class SlotWriter:
         return self._unlock_pages is not None
 
     @torch.inference_mode(False)  # Views made in that mode could never be written outside it.
-    def arrange(self, layout: SlotLayout, tensors: Sequence[Tensor]) -> None:
+    def arrange(self, layout: SlotLayout) -> None:
         """Make the slot ready for tensors of this layout. Raises OSError if the memory cannot be had."""
         if layout is self._layout:
             return
@@ -89,21 +89,25 @@ class SlotWriter:
             self._reserved_bytes = layout.size
         self._layout = SlotLayout([])  # in case the rest fails halfway
         self._views = {index: view_of(self._memory, location) for index, location in layout.locations.items()}
-        on_device = {index: tensor for index, tensor in enumerate(tensors) if not tensor.is_cpu}
-        if on_device and self._unlock_pages is None:
-            self._unlock_pages = cuda.page_lock(self._memory, next(iter(on_device.values())).device.type)
-        self._stage({} if self._unlock_pages else on_device)
         self._layout = layout
 
-    def copy(self, indices: Sequence[int], tensors: Sequence[Tensor]) -> None:
-        """Copy the tensors with these indices. From a device, this only queues the copies on the current stream."""
-        for index in indices:
-            self._staging.get(index, self._views[index]).copy_(tensors[index], non_blocking=True)
+    def page_lock(self, device: torch.device) -> bool:
+        """Lock the slot's pages if that leaves the script enough of its own to lock, and return whether they are."""
+        if self._unlock_pages is None:
+            spare_bytes = min(max(self._memory.nbytes, _MIN_SPARE_BYTES), _MAX_SPARE_BYTES)
+            self._unlock_pages = cuda.page_lock(self._memory, device, spare_bytes=spare_bytes)
+        return self.is_page_locked
 
-    def finish_copy(self) -> None:
-        """Move the staged tensors into the slot, once the device has finished its copies."""
-        for index, staged in self._staging.items():
-            self._views[index].copy_(staged)
+    def page_unlock(self) -> None:
+        if self._unlock_pages:
+            self._unlock_pages()
+            self._unlock_pages = None
+
+    def copy(self, indices: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        """Copy the tensors with these indices. From a device into locked pages, this only queues the copies."""
+        for index in indices:
+            for target, source in _in_pieces(self._views[index], tensors[index]):
+                target.copy_(source, non_blocking=self.is_page_locked)
 
     def non_finite(self) -> dict[int, bool]:
         """Return the indices of the tensors that hold NaN or infinity, each with whether it holds NaN."""
@@ -119,20 +123,18 @@ class SlotWriter:
 
     def unmap(self) -> None:
         """Give the address space back. The snapshot stays in the slot."""
-        if self._unlock_pages:
-            self._unlock_pages()
-        self._unlock_pages, self._layout, self._views = None, SlotLayout([]), {}
+        self.page_unlock()
+        self._layout, self._views = SlotLayout([]), {}
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def _stage(self, tensors: dict[int, Tensor]) -> None:
-        """Give these tensors buffers in torch's own pinned memory, for a slot that cannot be page-locked."""
-        for old in self._staging.values():
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
-        self._staging = {}
-        for index, tensor in tensors.items():
-            self._staging[index] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-            # The buffer is kept past the interpreter's end: freeing it after a device fault would abort the process.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._staging[index]))
+
+def _in_pieces(target: Tensor, source: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Split a large copy that changes the order of the elements, for which the device makes a temporary."""
+    if source.is_cpu or source.nbytes <= _PIECE_BYTES or source.is_contiguous():
+        return [(target, source)]
+    pieces = source.nbytes // _PIECE_BYTES + 1
+    dimension = next(at for at, size in enumerate(source.shape) if size > 1)  # The target's pieces stay contiguous.
+    return zip(target.chunk(pieces, dimension), source.chunk(pieces, dimension), strict=True)
 
 
 def _looks_finite(tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from relight.state.inventory import Inventory, State
 from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
 from relight.state.snapshot.tensor_index import TensorIndex
 from relight.torch_utils import compat
+from relight.torch_utils.devices import on_stream
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util import cgroup
 from relight.util.cgroup import free_host_memory
@@ -64,7 +65,7 @@ class Snapshotter:
         self._copy: _PendingCopy | None = None
         self._checker: threading.Thread | None = None
         self._streams: dict[torch.device, torch.Stream] = {}
-        self._may_overlap = True
+        self._may_overlap = self._may_page_lock = True
         self._non_finite: set[str] | None = None
         self._refused: set[str] = set()
         self._process = dataclasses.asdict(ProcessId.current())
@@ -176,12 +177,16 @@ class Snapshotter:
         else:
             self._commit(copy)
 
-    def wait(self) -> None:
-        """Wait until the last snapshot has been committed or dropped."""
+    def finish_copy(self) -> None:
+        """Wait for the device, so that the pending copy counts though no step may come for a long time."""
+        for _, _, done in self._copy.events if self._copy and not self._copy.held else ():
+            done.synchronize()
+        self.poll()
+
+    def wait(self, *, for_device: bool = True) -> None:
+        """Wait until the last snapshot has been committed or dropped. Without `for_device`, drop a pending copy."""
         try:
-            for _, _, done in self._copy.events if self._copy and not self._copy.held else ():
-                done.synchronize()
-            self.poll()
+            self.finish_copy() if for_device else self.poll()
         finally:
             if self._copy:
                 self._drop()
@@ -210,7 +215,7 @@ class Snapshotter:
             # The forward pass changes buffers, so those go ahead of it, in its own stream.
             copy.writer.copy([index for index in indices if index not in overlappable], tensors)
             side.wait_stream(main)
-            with side:
+            with on_stream(side):
                 copy.writer.copy(overlapped, tensors)
             done.record(side)
             copy.events.append((device, start, done))
@@ -238,7 +243,6 @@ class Snapshotter:
         started, slot = time.perf_counter(), copy.writer.slot
         try:
             with self._warn_once:
-                copy.writer.finish_copy()
                 # Infinity is at home in a mask, an observer or Adam's second moment, but not in a weight.
                 found = {index: nan for index, nan in copy.writer.non_finite().items() if index in copy.index.vital}
                 names = {copy.index.names[index] for index, nan in found.items() if nan or index in copy.index.weights}
@@ -268,13 +272,24 @@ class Snapshotter:
                 return self._claim_slot(tensors)
             try:
                 writer.slot.invalidate()
-                writer.arrange(self._layout, tensors)
+                writer.arrange(self._layout)
             except OSError as error:
                 needed = format_bytes(self._layout.size)
                 self._give_up_slot(writer, f"{needed} of shared memory cannot be had ({reason(error)})")
                 return self._claim_slot(tensors)
+            self._page_lock(writer, tensors)
             return writer
         return None
+
+    def _page_lock(self, writer: SlotWriter, tensors: list[Tensor]) -> None:
+        """Lock the slot's pages for a device. If they are scarce, leave them all to the script from now on."""
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        if device is None or not self._may_page_lock or writer.page_lock(device):
+            return
+        self._may_page_lock = self._may_overlap = False
+        for other in self._writers:
+            other.page_unlock()
+        say("relight: pinned memory is scarce here, so snapshots use none. Training pauses while each is copied.")
 
     def _fit_into_memory(self, needed: int) -> None:
         """Give up slots, the older first, until the rest fit into this rank's share of the host's free memory."""

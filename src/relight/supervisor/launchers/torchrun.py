@@ -83,7 +83,9 @@ class TorchrunLauncher:
 
     def _say_ending(self, outcome: Outcome, run_state: RunState, program: Program, ranks: int) -> None:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
-        saved = save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved))
+        is_behind = checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0)
+        remarks = ["That is the last snapshot: not all ranks could save their present state."] if is_behind else []
+        saved = save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved, remarks=remarks))
         if outcome == "failed" and (stops := run_state.stops[:_MAX_STOPS_SHOWN]):
             say("\n" + ending_text([stop for stop in stops if stop.step == stops[0].step], saved, ranks))
         elif outcome == "interrupted":

@@ -17,6 +17,18 @@ const std::set<std::string> kSyncingOps{
     "_local_scalar_dense", "_unique", "_unique2", "bincount", "equal", "masked_select", "nonzero",
     "unique_consecutive", "unique_dim"};
 
+// cuBLAS runs these, and it has an error of its own for a lost device.
+const std::set<std::string> kMatrixOps{"addmm", "baddbmm", "bmm", "mm"};
+
+void launch_op(const std::string& op) {
+  try {
+    launch();
+  } catch (const c10::AcceleratorError&) {
+    TORCH_CHECK(!kMatrixOps.contains(op), "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`");
+    throw;
+  }
+}
+
 std::string op_name(const c10::OperatorName& name) { return name.name.substr(name.name.find("::") + 2); }
 
 void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
@@ -79,7 +91,7 @@ void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
   HostAliases aliases;
   Call call{op.schema(), op_name(op.operator_name()), {}};
   const bool syncs = pop_arguments(stack, call, aliases);
-  syncs ? host_sync() : launch();
+  syncs ? host_sync() : launch_op(call.op);
 
   int fault = run_prechecks(call);
   const Stack results = compute(op, call, fault);
