@@ -5,8 +5,10 @@ SCRIPTS ?= 2000
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+CUDA_VENV ?= build/cuda-venv
+ON_CUDA_HOST := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.cuda_host
 
-.PHONY: demo test quick lint campaign odd benchmark gpu-check
+.PHONY: demo test quick lint campaign odd benchmark cuda-host cuda-coverage gpu-check
 
 demo: $(READY)
 	$(BIN)/relight demo
@@ -39,12 +41,22 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/whole_runs.py
 	$(BIN)/python benchmarks/memory.py
 
-# Installs nothing: it uses the torch, pytest and pytest-xdist that $(PYTHON) has.
+# The check for a real card, over the stand-in. Two cores need more time for it than a card's machine has.
+cuda-host: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m compileall -q src tests/support
+	$(ON_CUDA_HOST) tests/gpu_check.py tests --limit-s 1500
+	$(ON_CUDA_HOST) tests/gpu_check.py benchmarks
+
+cuda-coverage: $(CUDA_VENV)/.ready
+	$(ON_CUDA_HOST) tests/cuda_coverage.py
+
 gpu-check:
-	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
-	PYTHONPATH=src $(PYTHON) -m pytest -q -n 8 -m accelerator tests/guard tests/run tests/state tests/resume tests/memory
-	PYTHONPATH=src $(PYTHON) benchmarks/overhead.py --device cuda --scales 8 --launches 1
-	PYTHONPATH=src $(PYTHON) benchmarks/snapshot.py --device cuda --megabytes 500 --rounds 3
+	$(PYTHON) tests/gpu_check.py tests; failed=$$?; $(PYTHON) tests/gpu_check.py benchmarks && exit $$failed
+
+$(CUDA_VENV)/.ready: tests/cuda/requirements.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install -q -r $<
+	touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

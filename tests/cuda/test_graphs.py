@@ -91,9 +91,7 @@ def test_a_replay_waits_for_the_copy_of_a_snapshot(protect):
     for _ in range(7):
         training.step(next(batches))
     before = state_of(training.model)
-    with torch.cuda.stream(
-        torch.cuda.ExternalStream(protected.snapshotter._streams[training.input.device].native_handle)
-    ):
+    with torch.cuda.stream(protected.snapshotter._streams[training.input.device]):
         devices.hold_stream(0.3)
     training.step(next(batches))
     assert_same(newest_snapshot(protected).state("model"), before)

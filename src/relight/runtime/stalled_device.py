@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from relight.loop.listener import LoopListener
-from relight.torch_utils.devices import on_stream, started_devices
+from relight.torch_utils.devices import backend_of, on_stream, started_devices
 from relight.torch_utils.distributed import world_size
 
 _PATIENCE_S = 2.0
@@ -36,7 +36,7 @@ class StalledDevice(LoopListener):
     def on_update(self, optimizer: Optimizer) -> None:
         if world_size() > 1:
             for device in list(self._marks) or started_devices():
-                stream = torch.accelerator.current_stream(device)
+                stream = backend_of(device).current_stream(device)
                 self._marks[device] = stream, stream.record_event()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -18,6 +19,21 @@ def started_devices() -> list[torch.device]:
     if accelerator.type != "cuda":
         return [torch.device(accelerator.type, torch.accelerator.current_device_index())]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if cuda.has_context(index)]
+
+
+def backend_of(device: torch.device) -> Any:
+    """Return the module with the device's streams and events, such as `torch.cuda`.
+
+    The general `torch.Event` starts whichever device is current, each time that it is recorded, waited for or freed.
+    """
+    return torch.get_device_module(device.type)
+
+
+def join(stream: torch.Stream) -> None:
+    """Make the current stream of that stream's device wait for it."""
+    if stream != (current := torch.accelerator.current_stream(stream.device_index)):
+        with torch.accelerator.device_index(stream.device_index):
+            current.wait_stream(stream)
 
 
 @contextmanager

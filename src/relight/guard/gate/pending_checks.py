@@ -11,7 +11,7 @@ from torch import Tensor
 from relight.attribution.ranges import Number, ValidRange, compact
 from relight.attribution.violation import OpContext, Violation
 from relight.guard.bounds import Bound
-from relight.torch_utils import compat
+from relight.torch_utils import compat, devices
 from relight.torch_utils.finite import read_scalars
 
 # The values themselves only improve the message, so they may keep little memory from being freed.
@@ -60,8 +60,7 @@ class PendingChecks:
             return None, read_scalars(extra)
         checks = self._checks.copy()  # Another thread may add to them meanwhile.
         for stream in self._streams.copy():
-            if stream != (current := torch.accelerator.current_stream(stream.device_index)):
-                current.wait_stream(stream)  # The script may not have joined it, and garbage can look valid.
+            devices.join(stream)  # The script may not have, and extremes that are not written yet can look valid.
         numbers = read_scalars([*extra, *(extreme for check in checks for extreme in check.extremes)])
         del self._checks[: len(checks)]  # Not before: if the reading fails, they have still to be answered for.
         if not self._checks:

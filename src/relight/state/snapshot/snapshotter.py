@@ -20,7 +20,7 @@ from relight.state.inventory import Inventory, State
 from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
 from relight.state.snapshot.tensor_index import TensorIndex
 from relight.torch_utils import compat
-from relight.torch_utils.devices import on_stream
+from relight.torch_utils.devices import backend_of, on_stream
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util import cgroup
 from relight.util.cgroup import free_host_memory
@@ -156,7 +156,7 @@ class Snapshotter:
         if copy := self._copy:
             torn = self._torn(copy)
             for device, _, done in copy.events:
-                torch.accelerator.current_stream(device).wait_event(done)
+                backend_of(device).current_stream(device).wait_event(done)
             copy.versions = {}
             if torn:
                 self._drop()
@@ -206,11 +206,12 @@ class Snapshotter:
             if device.type == "cpu":
                 copy.writer.copy(indices, tensors)
                 continue
-            main = torch.accelerator.current_stream(device)
+            backend = backend_of(device)
+            main = backend.current_stream(device)
             if device not in self._streams:
-                self._streams[device] = torch.Stream(device)
+                self._streams[device] = backend.Stream(device)
             side, overlapped = self._streams[device], [index for index in indices if index in overlappable]
-            start, done = (torch.Event(device, enable_timing=True) for _ in range(2))
+            start, done = (backend.Event(enable_timing=True) for _ in range(2))
             start.record(main)
             # The forward pass changes buffers, so those go ahead of it, in its own stream.
             copy.writer.copy([index for index in indices if index not in overlappable], tensors)
