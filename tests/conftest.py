@@ -70,7 +70,7 @@ def small_heap():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "accelerator" in item._fixtureinfo.argnames:
+        if "accelerator" in item._fixtureinfo.argnames or "on_cuda" in item.fixturenames:
             item.add_marker(pytest.mark.accelerator)
         if item.get_closest_marker("stand_in") and not cuda_host.is_loaded():
             item.add_marker(pytest.mark.skip(reason="it needs the CUDA stand-in's counters, limits or second GPU"))

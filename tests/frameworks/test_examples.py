@@ -6,9 +6,7 @@ import string
 import sys
 import tempfile
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 from safetensors.torch import load_file
 
 from support.commands import CHECKOUT
@@ -16,6 +14,7 @@ from support.frameworks import PRELOADED
 from support.kernel import kernel_environment, local_kernel
 from support.protected import assert_same
 
+nbformat, NotebookClient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient").NotebookClient
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 EXAMPLES = CHECKOUT / "examples"

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from relight.record.metrics import read_steps
-from support.protected import count_syncs
+from support.devices import count_syncs
 
 ROWS = 23
 
@@ -313,8 +313,8 @@ def test_a_batch_that_cannot_be_split_is_still_advised_to_be_halved(protect, acc
     protected = protect()
     model = Trainer(protected, accelerator)
     model.most = 10**9
-    x = torch.zeros(400_000, 4, device=accelerator)
-    allow(20)
+    x = torch.zeros(1_600_000, 4, device=accelerator)
+    allow(80)
     incident = protected.incident_of(lambda: model.backward(lambda x, _: model(x).mean(), x, torch.ones(5)))
     assert "run.backward cannot split it" in incident.summary
     (advice,) = [text for text in incident.advice if "halve the batch" in text]

@@ -17,7 +17,7 @@ from relight.memory.heap.heap_scan import HeapScan
 from relight.memory.heap.roots import Scope, library_frames, library_modules
 from relight.memory.leaks.growth import RollingMinima
 from relight.record.metrics import read_steps
-from support.protected import count_syncs
+from support.devices import count_syncs
 
 MIB = 2**20
 
@@ -134,7 +134,7 @@ def memoised(device):
 def now_and_then(device):
     loop, samples = Loop(device), []
     for step in range(10**6):
-        samples += [loop.block(2048)] if step % 10 == 9 else []
+        samples += [loop.block(10240)] if step % 10 == 9 else []
         yield loop.step()
 
 
@@ -163,7 +163,7 @@ def too_long_a_queue(device):
 )
 def test_a_leak_is_named_once_and_well_before_the_crash(script, holder, line, fix, protect, accelerator, allow):
     protected = protect()
-    allow(48)
+    allow(240 if script is now_and_then else 48)  # CUDA takes 20 MiB at a time for blocks of 1 to 10 MiB.
     with pytest.raises(torch.OutOfMemoryError):
         deque(script(accelerator), maxlen=0)
     (incident,) = protected.incidents

@@ -34,8 +34,6 @@ def gpt2():
 
 
 def measured_peak(model, x, device, *, mixed=False, make=torch.optim.Adam):
-    for dtype in (torch.float32, torch.bfloat16):  # cuBLAS keeps a workspace for each thread that has used it.
-        nn.Linear(8, 8, device=device, dtype=dtype)(torch.ones(8, 8, device=device, dtype=dtype)).sum().backward()
     before = torch.accelerator.memory_allocated()
     model, x = model.to(device), x.to(device)
     optimizer, labels = make(model.parameters()), torch.zeros(len(x), dtype=torch.long, device=device)
