@@ -38,9 +38,18 @@ def test_gpus_are_read_through_the_real_binding(project, driver):
     result = project.relight("top", env={**driver, "NVML_GPUS": "H100:9.0,Tesla K80:3.7,!15"})
     *figures, processes = cells(result, "0 ")
     assert figures == ["0", "H100", "30.0 GiB of 80.0 GiB", "97%", "61 C", "412 W"]
-    assert re.fullmatch(r"\S+ \(\d+\) 29.0 GiB, pid 99999999", processes)
+    own = r"\S+ \(\d+\)" if os.readlink("/proc/self/ns/pid") == "pid:[4026531836]" else r"pid \d+"  # in a container
+    assert re.fullmatch(f"{own} 29.0 GiB, pid 99999999", processes)
     assert cells(result, "1 ") == ["1", "Tesla K80", "1.0 GiB of 12.0 GiB", "-", "-", "-"]
     assert "NVML: GPU is lost" in result.stdout
+
+
+def test_in_a_container_a_process_is_not_named_after_one_with_the_same_id(project, driver):
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if project.call([*container, "true"]).returncode:
+        pytest.skip("this system lets no process have its own ids")
+    result = project.call([*container, *RELIGHT, "top"], env={**driver, "NVML_GPUS": "H100:9.0"})
+    assert cells(result, "0 ")[-1] == "pid 1 29.0 GiB, pid 99999999"
 
 
 def test_runs_are_found_wherever_they_are_and_shown_without_a_gpu(project, driver, tmp_path_factory):
