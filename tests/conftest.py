@@ -23,10 +23,15 @@ def accelerator(accelerator_type):
 
     from support import devices
 
-    if accelerator_type == "sim" or cuda_host.is_loaded():
+    if can_recover := accelerator_type == "sim" or cuda_host.is_loaded():
         devices.recover()
     yield accelerator_type
-    torch.accelerator.synchronize()
+    try:
+        torch.accelerator.synchronize()
+    except RuntimeError:
+        if not can_recover and "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # Every later test would fail too. xdist reports this one, and starts another worker.
+        raise
 
 
 @pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.accelerator)])
@@ -67,10 +72,17 @@ def small_heap():
     gc.freeze()
 
 
+def _uses_the_accelerator(item):
+    """Whether the test or one of its fixtures asks for it. `protect` and `device` do so for the CPU too."""
+    fixtures = item._fixtureinfo.name2fixturedefs
+    askers = [item._fixtureinfo, *(each[-1] for name, each in fixtures.items() if name not in ("protect", "device"))]
+    return any("accelerator" in asker.argnames for asker in askers)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "accelerator" in item._fixtureinfo.argnames or "on_cuda" in item.fixturenames:
+        if _uses_the_accelerator(item):
             item.add_marker(pytest.mark.accelerator)
         if item.get_closest_marker("stand_in") and not cuda_host.is_loaded():
             item.add_marker(pytest.mark.skip(reason="it needs the CUDA stand-in's counters, limits or second GPU"))

@@ -22,7 +22,7 @@ TESTS = ["tests/cuda", "tests/guard/test_failing_gate.py", "tests/memory/test_oo
 PACKAGES = ("attribution", "guard", "integrations", "loop", "memory", "microbatch", "runtime", "state", "torch_utils")
 FILES = ("torch_utils/cuda.py", "torch_utils/devices.py", "runtime/graph_hooks.py", "runtime/stalled_device.py")
 WORDS = re.compile(
-    r"cuda|nccl|gloo|gpus?(\b|_)|stream|stall\b|in_graph|run_graph|gradients_unseen|page_(un)?lock|replica_of|workspaces|"
+    r"cuda|nccl|gloo|gpus?(\b|_)|stream|stall\b|\.graph\b|_graphs|run_graph|captured|can_refill|_on_device|gradients_unseen|page_(un)?lock|replica_of|workspaces|"
     r"pieces|_reusable|_tensor_settings|_device_for|recorded_collectives|unfinished_copy",
     re.IGNORECASE,
 )

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import os
 import platform
+import signal
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from pathlib import Path
 import psutil
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-LIMIT_S = 450
+LIMIT_S, GRACE_S = 450, 20
 PYTEST = [
     "-m",
     "pytest",
@@ -46,6 +47,17 @@ REHEARSAL = {
     "overhead": "--scales 1 --turns 2 --least-step-ms 0",
 }
 NAME_THE_CARD = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
+
+
+def end(process):
+    """End the process and its descendants. Ctrl-C comes first, at which pytest tells why tests have failed so far."""
+    family = [process, *process.children(recursive=True)]
+    process.send_signal(signal.SIGINT)
+    with contextlib.suppress(psutil.TimeoutExpired):
+        process.wait(GRACE_S)
+    for each in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 class Check:
@@ -75,9 +87,7 @@ class Check:
             verdict = "failed" if process.wait(limit_s) else "passed"
         except psutil.TimeoutExpired:
             verdict = f"was ended after {limit_s:.0f} s"
-            for each in [*process.children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
+            end(process)
         self.verdicts.append((title, verdict))
         return verdict == "passed"
 
@@ -97,13 +107,18 @@ def main():
     parser.add_argument("part", choices=["tests", "benchmarks"])
     parser.add_argument("--limit-s", type=float, default=LIMIT_S)
     args, for_pytest = parser.parse_known_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, as would its children.
     check = Check(args.part, args.limit_s)
     if not check.run("The card", ["-c", NAME_THE_CARD], check.left_s):
         return check.finish()
     if args.part == "tests":
         workers = min(len(os.sched_getaffinity(0)), 12)
         paths = [f"tests/{path}" for path in TESTS]
-        check.run("The tests", [*PYTEST, f"-n{workers}", "--durations=10", *for_pytest, *paths], check.left_s)
+        check.run(
+            "The tests",
+            [*PYTEST, f"-n{workers}", "--durations=10", "-ofaulthandler_timeout=150", *for_pytest, *paths],
+            check.left_s,
+        )
     for done, command in enumerate(BENCHMARKS if args.part == "benchmarks" else ()):
         smaller = REHEARSAL[Path(command.split()[0]).stem] if "CUDA_HOST" in os.environ else ""
         arguments = f"{command} {smaller}".split()

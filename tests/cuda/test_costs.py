@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.serialize.objects import load_state
+from relight.state.snapshot import slot_writer
 from support import cuda_host, devices
 from support.cuda_host import Counter
 from support.protected import assert_same, state_of
@@ -133,6 +135,30 @@ def test_a_resume_needs_no_more_memory_than_the_training(how, project, write):
     assert (resumed.returncode, "from step" in resumed.stderr) == (0, True), resumed.stderr
     print("peak:", int(resumed.stdout) / int(trained.stdout))
     assert int(resumed.stdout) <= 1.02 * int(trained.stdout)
+
+
+def test_loading_leaves_a_learning_rate_that_the_script_computes_from_alone():
+    base, weights = torch.tensor(0.5, device="cuda"), [torch.ones(1, device="cuda", requires_grad=True) for _ in "ab"]
+    optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], base, fused=True)
+    state = optimizer.state_dict()
+    for group, rate in zip(state["param_groups"], (0.25, 0.125), strict=True):
+        group["lr"] = torch.tensor(rate)
+    load_state(optimizer, state)
+    assert [(group["lr"].item(), group["lr"].is_cuda) for group in optimizer.param_groups] == [
+        (0.25, True),
+        (0.125, True),
+    ]
+    assert base.item() == 0.5
+
+
+def test_a_host_that_has_no_room_to_try_the_limit_still_takes_snapshots(protect, monkeypatch, capfd):
+    monkeypatch.setattr(slot_writer, "_MIN_SPARE_BYTES", 1 << 60)
+    monkeypatch.setattr(slot_writer, "_MAX_SPARE_BYTES", 1 << 60)
+    monkeypatch.setattr(slot_writer, "free_host_memory", lambda: 1 << 62)
+    protected = protect(snapshot_every=1)
+    Training(language_model()).run(3)
+    assert protected.training.checkpointer.snapshot_step() == 2
+    assert "pinned memory is scarce" in capfd.readouterr().err
 
 
 PINNING = """

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from relight.torch_utils import cuda
-from support import cuda_host
+from support import cuda_host, devices
 from support.commands import confined
 
 
@@ -20,6 +20,18 @@ def test_an_oom_names_the_workspaces_of_cublas(protect):
     incident = protected.incident_of(lambda: torch.empty(1 << 40, device="cuda"))
     assert incident.cause == "gpu-out-of-memory"
     assert any(re.search(r"MiB  cuBLAS's workspaces", line) for line in incident.details)
+
+
+def test_under_a_memory_fraction_other_processes_are_not_blamed(protect, monkeypatch):
+    protected, total = protect(), torch.cuda.mem_get_info()[1]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (total // 2, total))
+    devices.limit_memory(64)
+    kept = []
+    incident = protected.incident_of(lambda: [kept.append(torch.empty(1 << 20, device="cuda")) for _ in range(1000)])
+    kept.clear()
+    devices.limit_memory(None)
+    assert "kept" in incident.advice[0]
+    assert "other process" not in " ".join([*incident.details, *incident.advice])
 
 
 def test_the_capacity_is_known_under_an_allocator_that_has_no_limit(monkeypatch):

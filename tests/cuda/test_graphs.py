@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from relight.guard.errors import BadBatchError
+from relight.loop.tracker import StepPhase
 from relight.state.checkpoint_reader import CheckpointReader
 from support import devices
 from support.protected import assert_same, state_of
@@ -30,6 +31,13 @@ def test_compiled_models_train_as_under_python(project, write):
                 optimizer.step()
                 optimizer.zero_grad()
                 print(f"{loss.item():.4f}")
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        step = torch.compile(lambda: optimizer.step(), mode="reduce-overhead")
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            model(ids.cuda()).sum().backward()
+            step()
+        print(f"{model[1].bias.item():.4f}")
         from torch._inductor.cudagraph_trees import get_manager
         assert list(get_manager(0).get_roots())
     """)
@@ -37,33 +45,47 @@ def test_compiled_models_train_as_under_python(project, write):
     protected, plain = project.relight("run", script, env=cache), project.python(script, env=cache)
     assert (protected.returncode, protected.stdout) == (0, plain.stdout), protected.stderr
     assert "relight" not in protected.stderr
-    assert project.report()["steps"] == 12
+    assert project.report()["steps"] == 16
 
 
 class Graphed:
-    """A training whose optimizer steps in a graph, with the forward and the backward pass if `whole`."""
+    """A training whose passes and whose update are each run directly or in the graph of that name."""
 
-    def __init__(self, *, whole=True):
+    def __init__(self, passes="one", update="one", *, scaled=False, repairs=False):
         torch.manual_seed(0)
-        self.model, self.whole = nn.Linear(4, 4).cuda(), whole
-        self.optimizer = torch.optim.Adam(self.model.parameters(), capturable=True)
-        self.input, self.graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+        self.model, self.input = nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
+        self.optimizer = torch.optim.Adam(self.model.parameters(), capturable=True, fused=True)
+        self.scaler, self.repairs = torch.amp.GradScaler(enabled=scaled), repairs
         self.backward()
-        self.optimizer.step()
-        with torch.cuda.graph(self.graph):
-            if whole:
-                self.backward()
-            self.optimizer.step()
+        self.update()
+        self.parts = [self.backward, self.update]
+        for name in dict.fromkeys(filter(None, [passes, update])):
+            places = [place for place, given in enumerate([passes, update]) if given == name]
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                [self.parts[place]() for place in places]
+            self.parts[places[0] : places[-1] + 1] = [graph.replay]
 
     def backward(self):
+        self.scaler.scale(self.model(self.input).square().sum()).backward()
+
+    def update(self):
+        for weight in self.model.parameters() if self.repairs else ():
+            weight.grad.nan_to_num_(0, 0, 0)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad(set_to_none=False)
-        self.model(self.input).square().sum().backward()
 
     def step(self, batch):
         self.input.copy_(batch)
-        if not self.whole:
-            self.backward()
-        self.graph.replay()
+        for part in self.parts:
+            part()
+
+
+def trained_on(values, *graphs, **options):
+    training = Graphed(*graphs, **options)
+    for value in values:
+        training.step(torch.full((4,), value))
+    return state_of(training.model)
 
 
 def newest_snapshot(protected):
@@ -116,16 +138,30 @@ def test_nan_from_a_graph_stops_the_run_at_the_next_snapshot(protect):
     assert load_file(saved.file("model"))["weight"].isfinite().all()
 
 
-def test_gradients_that_are_computed_outside_the_graph_pass_the_gate(protect):
-    def trained(values):
-        training = Graphed(whole=False)
-        for value in values:
-            training.step(torch.full((4,), value))
-        return state_of(training.model)
-
-    expected, protected = trained([1.0, 2.0]), protect("skip")
-    assert_same(trained([1.0, math.nan, 2.0]), expected)
+@pytest.mark.parametrize("graphs", [(None, "update"), ("passes", "update"), ("passes", None)], ids=str)
+def test_gradients_that_are_ready_before_the_update_pass_the_gate(graphs, protect, capfd):
+    expected, protected = trained_on([1.0, 2.0, 3.0], *graphs), protect("skip")
+    assert_same(trained_on([1.0, math.nan, 2.0, 3.0], *graphs), expected)
     assert [(incident.cause, incident.action) for incident in protected.incidents] == [("non-finite", "skipped")]
+    assert "not checked" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["scaled", "repairs"])
+def test_a_graph_that_copes_with_an_overflow_is_left_to(option, protect):
+    values, options = [1.0, math.inf, 2.0], {option: True}
+    expected, protected = trained_on(values, None, "update", **options), protect()
+    assert_same(trained_on(values, None, "update", **options), expected)
+    assert protected.incidents == []
+
+
+def test_no_snapshot_falls_between_the_replays_of_an_accumulation(protect):
+    protected, training = protect(snapshot_every=1), Graphed("passes", "update")
+    passes, update = training.parts
+    passes()
+    update()
+    passes()
+    for _ in DataLoader([0, 1]):
+        assert protected.training.loop.phase is StepPhase.GRADS_PENDING
 
 
 @pytest.mark.slow
@@ -150,7 +186,7 @@ def test_a_killed_run_goes_on_in_a_graph_that_was_captured_before_its_loop(proje
         print(run.step, model.weight.tolist())
     """)
     whole, killed = (project.relight("run", "--snapshot-every", "10", script, *more) for more in ([], ["kill"]))
-    assert whole.stderr.count("the whole step runs in a CUDA graph") == 1
+    assert whole.stderr.count("a CUDA graph holds the backward pass and the update") == 1
     assert "restarting from step 20" in killed.stderr
     assert (killed.returncode, killed.stdout) == (0, whole.stdout), killed.stderr
 

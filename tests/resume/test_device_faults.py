@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from support.commands import is_gone
+from support.commands import RELIGHT, is_gone
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ LEAVES_PROCESSES = """
         optimizer.step()
         if run.step == 2 and not os.path.exists("pids"):
             manager, quiet = multiprocessing.Manager(), dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            stubborn = subprocess.Popen(["sh", "-c", "trap '' TERM; echo; exec sleep 300"], stdout=subprocess.PIPE)
+            stubborn = subprocess.Popen(["sh", "-c", "trap '' TERM; echo; exec sleep 300 2>&-"], stdout=subprocess.PIPE)
             stubborn.stdout.readline()
             daemon = subprocess.Popen(["sleep", "300"], start_new_session=True, **quiet)
             with open("pids", "w") as file:
@@ -77,3 +77,17 @@ def test_a_restart_waits_for_the_end_of_what_the_trainer_has_left_but_for_a_daem
     assert not is_gone(daemon)
     daemon.kill()
     assert (result.returncode, result.stdout) == (0, "[False, False, True]\n"), result.stderr
+    assert "ended what the script had left running" in result.stderr
+
+
+@pytest.mark.cold
+def test_without_a_restart_the_scripts_background_jobs_go_on(project):
+    script = project.write(
+        LEAVES_PROCESSES.replace("multiprocessing.Manager()", "None").replace("manager._process.pid, ", "")
+    )
+    project.finish(process := project.start([*RELIGHT, "run", "--nproc", "1", "--max-restarts", "0", script]))
+    left = [psutil.Process(int(pid)) for pid in (project.path / "pids").read_text().split()]
+    assert process.returncode
+    assert not any(map(is_gone, left))
+    for each in left:
+        each.kill()

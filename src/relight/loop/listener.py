@@ -1,13 +1,14 @@
 """The events of the training loop, and the one decision that it asks for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.loop.data.batches import Batch, CandidateBatches
 from relight.torch_utils.callsite import CallSite
+from relight.util.weak import WeakMap
 
 
 @dataclass(slots=True)
@@ -22,6 +23,14 @@ class BackwardPass:
 
 
 @dataclass(slots=True)
+class GraphContent:
+    """What of a training step was captured in a CUDA graph."""
+
+    has_backward: bool = False
+    optimizers: WeakMap[Optimizer, bool] = field(default_factory=WeakMap)  # each with whether a GradScaler steps it
+
+
+@dataclass(slots=True)
 class Update:
     """An optimizer step that is about to be applied, as the gate is asked about it."""
 
@@ -30,7 +39,7 @@ class Update:
     begins_round: bool  # no other optimizer has stepped on this batch before it
     scaled: bool  # a GradScaler deals with overflow
     in_backward: bool  # it steps inside the backward pass, so other optimizers' gradients are not ready
-    in_graph: bool  # it is the replay of a CUDA graph
+    graph: GraphContent | None  # if it is part of the replay of a CUDA graph
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.loop.data.batches import Batch, BatchTracker
-from relight.loop.listener import BackwardPass, LoopListener, Update, Verdict
+from relight.loop.listener import BackwardPass, GraphContent, LoopListener, Update, Verdict
 from relight.loop.models import ModelRegistry
 from relight.loop.steps import StepCounter
 from relight.torch_utils import compat
@@ -196,19 +196,19 @@ class LoopTracker:
         """Tell the listeners that the weights may change. L-BFGS moves them before there is anything to check."""
         self._tell(LoopListener.on_before_update, self.step)
 
-    def begin_update(self, optimizer: Optimizer, *, scaled: bool, in_graph: bool = False) -> None:
+    def begin_update(self, optimizer: Optimizer, *, scaled: bool, graph: GraphContent | None = None) -> None:
         """Ask the gate, and enter UPDATING unless it raises. A skipped update goes on too, with no gradients."""
         with self._warn_once:
             self.models.search_once_more()
         self.announce_update()
-        verdict = self.check_gradients(optimizer, scaled=scaled, in_graph=in_graph)
+        verdict = self.check_gradients(optimizer, scaled=scaled, graph=graph)
         self._tell(LoopListener.on_verdict, verdict)
         self.phase = StepPhase.UPDATING
 
-    def check_gradients(self, optimizer: Optimizer, *, scaled: bool, in_graph: bool = False) -> Verdict:
+    def check_gradients(self, optimizer: Optimizer, *, scaled: bool, graph: GraphContent | None = None) -> Verdict:
         """Hand the pending passes to the gate, and go back to IDLE. An update that a GradScaler drops ends here."""
         begins_round = self._steps.begins_round(optimizer)
-        update = Update(optimizer, self._passes, begins_round, scaled, compat.in_backward(), in_graph)
+        update = Update(optimizer, self._passes, begins_round, scaled, compat.in_backward(), graph)
         self._set_passes([])
         try:
             verdict = self._check(update)

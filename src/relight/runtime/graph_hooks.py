@@ -1,32 +1,41 @@
-"""Following optimizer steps that are captured in a CUDA graph. A replay calls no hook of the optimizer's."""
+"""Following backward passes and optimizer steps that are captured in a CUDA graph. A replay calls no hook."""
 
 from typing import Any
 
 from torch.cuda import CUDAGraph
 from torch.optim import Optimizer
 
+from relight.loop.listener import GraphContent
 from relight.runtime.threads import TrainingThreads
+from relight.torch_utils import compat
 from relight.util.patches import Function
-from relight.util.weak import WeakMap, WeakSet
+from relight.util.weak import WeakMap
 
 
 class GraphHooks:
-    """Remembers which optimizers step in each graph, and makes each replay of such a graph a step of theirs."""
+    """Remembers what each graph holds, and makes each of its replays that part of a training step."""
 
     def __init__(self, threads: TrainingThreads) -> None:
         self._threads = threads
-        self._being_captured: WeakSet[Optimizer] = WeakSet()
-        self._optimizers: WeakMap[CUDAGraph, WeakSet[Optimizer]] = WeakMap()
+        self._being_captured = GraphContent()
+        self._contents: WeakMap[CUDAGraph, GraphContent] = WeakMap()
 
-    def note_captured_step(self, optimizer: Optimizer) -> None:
-        self._being_captured.add(optimizer)
+    def note_captured_backward(self) -> None:
+        self._being_captured.has_backward = True
+
+    def note_captured_step(self, optimizer: Optimizer, *, scaled: bool) -> None:
+        optimizers = self._being_captured.optimizers
+        optimizers[optimizer] = scaled or (optimizer in optimizers and optimizers[optimizer])
 
     def around_capture_end(self, original: Function, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> Any:
-        self._optimizers[graph], self._being_captured = self._being_captured, WeakSet()
+        self._contents[graph], self._being_captured = self._being_captured, GraphContent()
         return original(graph, *args, **kwargs)
 
     def around_replay(self, original: Function, graph: CUDAGraph, /) -> None:
-        if graph in self._optimizers and (optimizers := list(self._optimizers[graph])):
-            self._threads.claim().steps.replay(lambda: original(graph), optimizers)
-        else:
-            original(graph)
+        content = self._contents[graph] if graph in self._contents else GraphContent()
+        if content.optimizers:
+            self._threads.claim().steps.replay(lambda: original(graph), content)
+            return
+        if content.has_backward and not compat.in_backward():  # Autograd itself replays those of graphed callables.
+            compat.unobserved(self._threads.claim().loop.begin_backward, [], by_hand=False)
+        original(graph)

@@ -9,7 +9,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from relight.guard.gate.gate import Gate
-from relight.loop.listener import LoopListener
+from relight.loop.listener import GraphContent, LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.runtime.signals import DeferredSigint
 from relight.torch_utils import compat, module_compat
@@ -22,7 +22,7 @@ from relight.util.patches import Function
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _WHOLE_STEP_IN_A_GRAPH = (
-    "relight: the whole step runs in a CUDA graph, so its batch and its gradients are not checked. Snapshots go on, "
+    "relight: a CUDA graph holds the backward pass and the update, so its gradients are not checked. Snapshots go on, "
     "and one that holds NaN stops the run."
 )
 
@@ -78,18 +78,20 @@ class StepHooks(LoopListener):
         finally:
             self._sigint.release()
 
-    def replay(self, run_graph: Callable[[], object], optimizers: list[Optimizer]) -> None:
-        """Run a CUDA graph in which these optimizers step. It has their gradients built in, so a skip leaves it out."""
-        if self._loop.phase is not StepPhase.GRADS_PENDING:
+    def replay(self, run_graph: Callable[[], object], graph: GraphContent) -> None:
+        """Run a CUDA graph in which optimizers step. It has their gradients built in, so a skip leaves it out."""
+        if graph.has_backward:
             say_once(_WHOLE_STEP_IN_A_GRAPH)
         self._gate.begin_step()
+        optimizers = graph.optimizers.items()
         try:
-            for optimizer in optimizers:
+            for optimizer, scaled in optimizers:
                 self._loop.models.add_optimizer(optimizer, self._loop.thread)
-                self._begin_update(optimizer, in_graph=True)
+                compat.unobserved(self._loop.begin_update, optimizer, scaled=scaled, graph=graph)
+            self._sigint.hold()
             if not self._gate.skips.skipping:
                 run_graph()
-            for optimizer in optimizers:
+            for optimizer, _ in optimizers:
                 compat.unobserved(self._end_update, optimizer)
         finally:
             self._sigint.release()
@@ -133,9 +135,9 @@ class StepHooks(LoopListener):
         return checked_closure
 
     @dynamo_skip
-    def _begin_update(self, optimizer: Optimizer, *, in_graph: bool = False) -> None:
+    def _begin_update(self, optimizer: Optimizer) -> None:
         with self._warn_once:
-            compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler, in_graph=in_graph)
+            compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler)
             self._sigint.hold()
 
     def _end_update(self, optimizer: Optimizer) -> None:

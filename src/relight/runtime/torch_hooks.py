@@ -89,7 +89,7 @@ class TorchHooks(LoopListener):
         return original(*args, **kwargs)
 
     def _around_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if compat.in_backward() or cuda.is_capturing():
+        if compat.in_backward() or self._is_captured_backward():
             return original(*args, **kwargs)
         training = self._threads.claim()
         _begin_backward(training, args[0] if args else kwargs.get("tensors"), by_hand=False)
@@ -100,7 +100,7 @@ class TorchHooks(LoopListener):
 
     def _around_grad(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         # A thread that only asks for gradients, as for a saliency map, is not taken for one that trains.
-        if not compat.in_backward() and not cuda.is_capturing() and (training := self._threads.own()):
+        if not compat.in_backward() and not self._is_captured_backward() and (training := self._threads.own()):
             _begin_backward(training, args[0] if args else kwargs.get("outputs"), by_hand=True)
         return original(*args, **kwargs)
 
@@ -110,16 +110,24 @@ class TorchHooks(LoopListener):
         return scaled
 
     def _around_scaler_step(self, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not scaler.is_enabled() or cuda.is_capturing():
-            return original(scaler, *args, **kwargs)
-        return self._threads.claim().steps.around_scaler_step(original, scaler, *args, **kwargs)
+        if scaler.is_enabled():
+            if not cuda.is_capturing():
+                return self._threads.claim().steps.around_scaler_step(original, scaler, *args, **kwargs)
+            self._graphs.note_captured_step(args[0] if args else kwargs["optimizer"], scaled=True)
+        return original(scaler, *args, **kwargs)
+
+    def _is_captured_backward(self) -> bool:
+        """Return whether the backward pass that begins now only goes into a graph, and if so note that."""
+        if is_captured := cuda.is_capturing():
+            self._graphs.note_captured_backward()
+        return is_captured
 
     @dynamo_skip
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         with self._warn_once:
             if not cuda.is_capturing():
                 return self._threads.claim().steps.before_step(optimizer, args, kwargs)
-            self._graphs.note_captured_step(optimizer)
+            self._graphs.note_captured_step(optimizer, scaled=False)
         return None
 
     @dynamo_skip

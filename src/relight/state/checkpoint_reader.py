@@ -30,7 +30,7 @@ from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
 from relight.torch_utils.compat import storage_id
 from relight.torch_utils.distributed import own_rank
-from relight.torch_utils.modules import parameters_of, unwrap_scheduler
+from relight.torch_utils.modules import can_refill, parameters_of, unwrap_scheduler
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import age, listed
@@ -207,12 +207,12 @@ class CheckpointReader:
 
 
 def _reusable(optimizer: Optimizer, present: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the optimizer's device tensors that share their memory with no other, by their keys.
+    """Return the device tensors of the optimizer's state that share their memory with no other, by their keys.
 
     New ones may not fit on the device beside them, and a CUDA graph has their addresses built in.
     """
     holders = Counter(map(storage_id, [*present.values(), *parameters_of(optimizer)]))
-    on_device = {key: tensor for key, tensor in present.items() if not tensor.is_cpu and 0 not in tensor.stride()}
+    on_device = {key: tensor for key, tensor in present.items() if key.startswith("state.") and can_refill(tensor)}
     return {key: tensor for key, tensor in on_device.items() if holders[storage_id(tensor)] == 1}
 
 

@@ -12,6 +12,8 @@ import uuid
 
 import psutil
 
+from relight.util.console import say
+from relight.util.format import listed
 from relight.util.gpu_files import gpu_descriptors
 from relight.util.process import ProcessId
 
@@ -19,9 +21,18 @@ _VARIABLE = "_RELIGHT_TRAINER"
 _WAITS_S = {signal.SIGTERM: 3.0, signal.SIGKILL: 30.0}  # Freeing a large GPU's memory takes seconds.
 
 
-def new_mark() -> dict[str, str]:
-    """Return the variable for a new trainer's environment."""
-    return {_VARIABLE: uuid.uuid4().hex}
+def new_mark() -> str:
+    return uuid.uuid4().hex
+
+
+def inherited_mark() -> str:
+    """Return the mark that the supervisor has given to torchrun, and so to this rank's agent."""
+    return os.environ[_VARIABLE].partition("/")[0]
+
+
+def marked_environment(mark: str) -> dict[str, str]:
+    """Return the variables for a child of this process. They also tell its session, which a daemon leaves."""
+    return os.environ | {_VARIABLE: f"{mark}/{os.getsid(0)}"}
 
 
 def hide_mark() -> None:
@@ -30,20 +41,25 @@ def hide_mark() -> None:
         os.putenv(_VARIABLE, mark)
 
 
-def end_leftovers(mark: dict[str, str]) -> None:
-    """End the trainer's descendants and wait for them. A daemon, with a session of its own and no GPU, lives on."""
+def end_leftovers(mark: str) -> None:
+    """End the processes with this mark and wait for them. A daemon, with a session of its own and no GPU, lives on."""
+    names: dict[int, str] = {}
     for number, wait_s in _WAITS_S.items():
         signalled, deadline = [], time.monotonic() + wait_s
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, ProcessLookupError):
-                if mark.items() <= process.environ().items() and _is_in_the_way(process.pid):
+                if _is_leftover(process, mark):
                     signalled.append(ProcessId.with_id(process.pid))
+                    names[process.pid] = f"{process.name()} ({process.pid})"
                     process.send_signal(number)
         if not signalled:
-            return
+            break
         for ending in signalled:
             ending.wait(deadline - time.monotonic())
+    if names:
+        say(f"relight: ended what the script had left running: {listed(list(names.values()))}.")
 
 
-def _is_in_the_way(pid: int) -> bool:
-    return os.getsid(pid) == os.getsid(0) or bool(gpu_descriptors(pid))
+def _is_leftover(process: psutil.Process, mark: str) -> bool:
+    its_mark, _, session = process.environ().get(_VARIABLE, "").partition("/")
+    return its_mark == mark and (session == str(os.getsid(process.pid)) or bool(gpu_descriptors(process.pid)))

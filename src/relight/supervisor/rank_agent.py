@@ -19,6 +19,7 @@ from relight.record.heartbeat import read_heartbeat
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text
 from relight.supervisor.exit import classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
+from relight.supervisor.leftovers import inherited_mark
 from relight.supervisor.spawn import ExitStatus, Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG, abort, is_aborted
 from relight.util.console import say
@@ -33,9 +34,10 @@ _MIN_POLL_S, _MAX_POLL_S = 0.02, 1.0
 class RankAgent:
     """Runs one rank's trainer once, and makes sure that its end is recorded and its part of a snapshot written."""
 
-    def __init__(self, config: RunConfig, events: EventWriter) -> None:
+    def __init__(self, config: RunConfig, events: EventWriter, mark: str | None = None) -> None:
         self._config, self._events = replace(config, rank_info=events.rank_info), events
-        self._memory, self._spawner = SharedMemory.create(), Spawner(log := events.folder.rank_output(events.rank))
+        log = events.folder.rank_output(events.rank)
+        self._memory, self._spawner = SharedMemory.create(), Spawner(log, mark=mark)
         with contextlib.suppress(OSError):
             log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -55,8 +57,6 @@ class RankAgent:
         if not self._config.reports_itself:
             self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
         finalize_checkpoints(self._memory, self._events)
-        if outcome == "failed" and run_state_if_readable(self._events.folder).resumable:  # A restart may follow.
-            self._spawner.end_leftovers()
         return exit_code
 
     def _group(self) -> AttemptState:
@@ -127,4 +127,4 @@ def main() -> None:
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank_info.attempt)
     events = EventWriter(RunFolder.at(config.folder).followed(), rank_info)
     events.joined(ProcessId.current())
-    RankAgent(config, events).run()
+    RankAgent(config, events, inherited_mark()).run()

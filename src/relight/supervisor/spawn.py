@@ -12,7 +12,7 @@ from pathlib import Path
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.shm import SharedMemory
-from relight.supervisor.leftovers import end_leftovers, new_mark
+from relight.supervisor.leftovers import end_leftovers, marked_environment, new_mark
 from relight.supervisor.output.capture import Output
 from relight.supervisor.standby import ChildProcess, StandbyPool, standby_delay_s
 from relight.supervisor.watchdog.watchdog import Watchdog
@@ -44,13 +44,14 @@ class Spawner:
     """Starts the trainer or torchrun, passes signals on to it, keeps its output in `log`, and waits for its end.
 
     With `may_restart`, it keeps a standby interpreter beside a `Run` script, which becomes the next trainer.
+    A rank's agent passes on the `mark` by which the supervisor finds what the ranks leave running.
     """
 
-    def __init__(self, log: Path, *, may_restart: bool = False) -> None:
-        self._log = log
+    def __init__(self, log: Path, *, may_restart: bool = False, mark: str | None = None) -> None:
+        self._log, self._given_mark = log, mark
         self._standby = StandbyPool() if may_restart and sys.platform == "linux" else None
         self._started_warm = self.told_to_stop = False
-        self._mark: dict[str, str] | None = None  # of the latest trainer
+        self._mark: str | None = None  # of the latest attempt's processes
 
     @staticmethod
     def check_settings() -> None:
@@ -80,10 +81,11 @@ class Spawner:
     def run_launcher(self, command: list[str]) -> ExitStatus:
         """Run torchrun. Its ranks have watchdogs of their own."""
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
-        return self._wait(*self._start(command, mask, is_rank=False), mask, kills_before)
+        self._mark = new_mark()
+        return self._wait(*self._start(command, mask, self._mark, is_rank=False), mask, kills_before)
 
     def end_leftovers(self) -> None:
-        """End what the latest trainer has left running, so that the next finds the GPU empty."""
+        """End what the latest attempt has left running, so that the next finds the GPU empty."""
         if self._mark:
             end_leftovers(self._mark)
 
@@ -109,12 +111,12 @@ class Spawner:
             standby_end.set_inheritable(bool(self._standby))
             asks_on = standby_end.fileno() if self._standby else None
             told = replace(config, stack_socket=stack_end.fileno(), standby_socket=asks_on, is_standby=mask is None)
-            is_rank, mark = config.rank_info is not None, new_mark()
-            process, outputs = self._start(told.command(), mask, is_rank=is_rank, variables=os.environ | mark)
+            is_rank, mark = config.rank_info is not None, self._given_mark or new_mark()
+            process, outputs = self._start(told.command(), mask, mark, is_rank=is_rank)
         return ChildProcess(config, process, outputs, stack_socket, standby_socket, mark)
 
     def _start(
-        self, command: list[str], mask: SignalMask | None, *, is_rank: bool, variables: dict[str, str] | None = None
+        self, command: list[str], mask: SignalMask | None, mark: str, *, is_rank: bool
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
         supervisor, secrets = os.getpid(), known_secrets(command)
 
@@ -131,7 +133,12 @@ class Spawner:
         prepare = None if mask is None else prepare_child
         # The script inherits descriptors such as `<(...)` arguments, as it does under python.
         process = subprocess.Popen(
-            command, stdout=stdout, stderr=stderr.write_end, env=variables, close_fds=False, preexec_fn=prepare
+            command,
+            stdout=stdout,
+            stderr=stderr.write_end,
+            env=marked_environment(mark),
+            close_fds=False,
+            preexec_fn=prepare,
         )
         for output in outputs:
             output.hand_over()

@@ -31,7 +31,7 @@ class ChildProcess:
     outputs: list[Output]
     stack_socket: socket.socket
     standby_socket: socket.socket
-    mark: dict[str, str]  # in its environment, and in that of its descendants
+    mark: str  # in its environment, and in that of its descendants
 
 
 def standby_delay_s() -> float:

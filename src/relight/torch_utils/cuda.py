@@ -78,7 +78,10 @@ def page_lock(memory: torch.Tensor, device: torch.device, *, spare_bytes: int) -
         backend.host_register(memory)
         return lambda: backend.host_unregister(memory)
     # The driver does not tell its limit, so the spare bytes are locked too, for a moment.
-    spare = torch.empty(spare_bytes, dtype=torch.uint8, device="cpu")
+    try:
+        spare = torch.empty(spare_bytes, dtype=torch.uint8, device="cpu")
+    except RuntimeError:
+        return None
     if not _register(spare, device):
         return None
     is_locked = _register(memory, device)

@@ -9,8 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from itertools import chain, compress, starmap
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -144,3 +145,10 @@ def has_values(parameter: Tensor) -> bool:
 def is_trainable(parameter: Tensor) -> bool:
     """Return whether an optimizer's step may change the parameter. A frozen one may be of any dtype or class."""
     return has_values(parameter) and (parameter.requires_grad or parameter.grad is not None)
+
+
+def can_refill(value: object) -> TypeGuard[Tensor]:
+    """Return whether this is a plain tensor on a device, each of whose elements can be written to."""
+    if type(value) is not Tensor or value.is_cpu or value.is_meta:
+        return False
+    return value.layout is torch.strided and not value.is_inference() and 0 not in value.stride()

@@ -81,6 +81,8 @@ class _Kernel:
     def __init__(self, op: torch._ops.OpOverload, queue: WorkQueue) -> None:
         self._op, self._queue, self._name = op, queue, op._schema.name.removeprefix("aten::")
         self._host_code = torch.library.get_kernel(op, "CUDA").call_boxed
+        if self._name == "pow" and op._overloadname in ("Scalar", "Scalar_out"):
+            self._host_code = _power_of_number
 
     @functools.cached_property
     def _written(self) -> list[tuple[int, str]]:
@@ -171,6 +173,11 @@ class _CpuCall:
         for target, result in zip(targets, results, strict=False):
             if target.numel() == result.numel() and torch._debug_has_internal_overlap(target) != 1:
                 target.copy_(result.reshape(target.shape))
+
+
+def _power_of_number(_keys, base, exponent, **kwargs):
+    """torch's own host code wraps the base in a CUDA tensor of a kind that cannot be handed to Python."""
+    return torch.pow(exponent.new_full((), base, dtype=torch.result_type(base, exponent)), exponent, **kwargs)
 
 
 def _seed_source(op, device: int) -> Callable[[], int] | None:

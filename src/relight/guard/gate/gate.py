@@ -94,7 +94,7 @@ class Gate(LoopListener):
         if update.begins_round:
             self.skips.begin_round()
             self.rollback.end_round()
-            if not update.in_graph:  # A replay repeats the forward pass that was captured, unseen.
+            if not update.graph:  # A replay repeats the forward pass that was captured, unseen.
                 self.consensus.begin_round()
         elif not self.skips.skipping and self._already_checked(update):
             self.is_working = was_working
@@ -245,8 +245,8 @@ class Gate(LoopListener):
 
     def _close_window(self, update: Update, parameters: list[Tensor]) -> CheckResult:
         """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
-        self.weights.gradients_unseen = update.in_graph and not update.passes  # The graph has yet to compute them.
-        with_gradients = [] if self.weights.gradients_unseen else parameters
+        unseen = self.weights.gradients_unseen = bool(update.graph and update.graph.has_backward)
+        with_gradients = [] if unseen and not update.passes else parameters  # or they are those of the last replay
         with self._warn_once:
             result = self._window.close(update.passes, with_gradients, parameters if self.weights.due else [])
             self.is_working = True

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.torch_utils.finite import finiteness, read_scalars
-from relight.torch_utils.modules import distinct, is_trainable, parameters_of
+from relight.torch_utils.modules import can_refill, distinct, is_trainable, parameters_of
 
 
 class OptimizerBackup:
@@ -17,8 +17,20 @@ class OptimizerBackup:
         self._weights = [(weight, weight.detach().clone()) for weight in self._parameters()]
         self._groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
         self._states = [{key: _copied(state) for key, state in optimizer.state.items()} for optimizer in optimizers]
+        # A CUDA graph has the addresses of these built in.
+        self._on_device = [
+            (state[key], name, value)
+            for optimizer, state in zip(optimizers, self._states, strict=True)
+            for key, present in optimizer.state.items()
+            if type(present) is dict
+            for name, value in present.items()
+            if can_refill(value)
+        ]
 
     def restore(self) -> None:
+        for state, name, tensor in self._on_device:
+            if tensor.shape == state[name].shape:
+                state[name] = tensor.detach().copy_(state[name])
         for parameter, weights in self._weights:
             parameter.data.copy_(weights)
         for group, settings in self._groups:

@@ -27,10 +27,14 @@ class Trial:
     def begin(
         cls, incident: Incident, update: Update, parameters: list[Tensor], optimizers: list[Optimizer]
     ) -> "Trial | None":
-        """Copy the optimizer and those that it wraps. Return None if its `step` is a library's, or memory is short."""
-        if not has_own_step(update.optimizer):
+        """Copy the optimizer and those that it wraps. Return None if its `step` is a library's, or memory is short.
+
+        A CUDA graph is the script's own too: it may repair the gradients ahead of the step.
+        """
+        if not (update.graph or has_own_step(update.optimizer)):
             return None
-        own = set(map(id, parameters_of(update.optimizer)))
+        stepping = update.graph.optimizers if update.graph else [update.optimizer]
+        own = {id(weight) for optimizer in stepping for weight in parameters_of(optimizer)}
         try:
             backup = OptimizerBackup([one for one in optimizers if not own.isdisjoint(map(id, parameters_of(one)))])
             return cls(incident, update, parameters, backup, backup.non_finite_count())

@@ -36,6 +36,7 @@ class MemoryBreakdown:
     cache: float = 0
     driver: float = 0  # its context, where it is known apart from other processes
     other_processes: float = 0
+    hit_own_limit: bool = False  # that of `set_per_process_memory_fraction`
 
     @property
     def named(self) -> float:
@@ -105,6 +106,9 @@ def _add_device(breakdown: MemoryBreakdown, context: OomContext, devices: list[t
     breakdown.unnamed = max(0, counters.allocated - breakdown.named)
     # The error has unwound the op's temporaries, or what a backward pass was working on.
     breakdown.activations.bytes += int(max(0, then - counters.allocated)) if len(devices) == 1 else 0
+    if sizes.get("allowed", math.inf) < capacity.total and sizes.get("free", 0) >= sizes.get("wanted", math.inf):
+        breakdown.hit_own_limit = True  # The card had room, so what else is on it does not matter.
+        return
     if "own" in sizes:
         breakdown.driver = min(outside, max(0, sizes["own"] - then - breakdown.cache))
     breakdown.other_processes = outside - breakdown.driver

@@ -41,4 +41,5 @@ def _parts(breakdown: MemoryBreakdown, on_host: bool) -> Iterator[tuple[str, flo
     if breakdown.driver:
         yield "the driver's context", breakdown.driver
     others = "other processes" if breakdown.driver else "other processes, and the driver's context"
-    yield "other processes of this run" if on_host else others, breakdown.other_processes
+    if not breakdown.hit_own_limit:
+        yield "other processes of this run" if on_host else others, breakdown.other_processes

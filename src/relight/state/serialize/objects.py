@@ -12,7 +12,14 @@ from relight.state.serialize.plain import load_plain_state, plain_state
 from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
 from relight.torch_utils.distributed import FSDP1, is_fully_sharded
-from relight.torch_utils.modules import modules_in, unwrap, unwrap_optimizer, unwrapped_path, wrapped_attribute
+from relight.torch_utils.modules import (
+    can_refill,
+    modules_in,
+    unwrap,
+    unwrap_optimizer,
+    unwrapped_path,
+    wrapped_attribute,
+)
 from relight.util.errors import RecordError
 from relight.util.format import listed
 
@@ -93,16 +100,31 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
                 present.detach().copy_(value)
             else:
                 obj[key] = value
-    for index, key, tensor in settings:  # `load_state_dict` replaces them, but a CUDA graph goes on reading the old.
-        if isinstance(loaded := obj.param_groups[index].get(key), Tensor) and loaded.shape == tensor.shape:
-            tensor.detach().copy_(loaded)
-            obj.param_groups[index][key] = tensor
+    if settings:
+        _put_settings_on_device(obj, settings)
 
 
 def _tensor_settings(optimizer: Optimizer) -> list[tuple[int, str, Tensor]]:
     """Return the group, the key and the value of each setting that is a device tensor, such as a learning rate."""
     settings = ((index, *item) for index, group in enumerate(optimizer.param_groups) for item in group.items())
-    return [(index, key, value) for index, key, value in settings if type(value) is Tensor and not value.is_cpu]
+    return [(index, key, value) for index, key, value in settings if can_refill(value)]
+
+
+def _put_settings_on_device(optimizer: Optimizer, before: list[tuple[int, str, Tensor]]) -> None:
+    """Move the loaded settings to where the old ones were.
+
+    A CUDA graph goes on reading the old tensor, so a `capturable` group keeps that. Elsewhere it is left as it is,
+    since the script may compute the new ones from it.
+    """
+    refilled: set[int] = set()
+    for index, key, old in before:
+        group = optimizer.param_groups[index]
+        if isinstance(group.get(key), Tensor) and (new := group[key].to(old.device)).shape == old.shape:
+            if group.get("capturable") and (id(old) not in refilled or old.equal(new)):  # Groups may share one.
+                refilled.add(id(old))
+                old.detach().copy_(new)
+                new = old
+            group[key] = new
 
 
 def describe(named: NamedObject) -> Described:

@@ -10,6 +10,7 @@ from torch import Tensor
 from relight.record.shm import DATA_START, Slot
 from relight.state.serialize.tensors import SAFETENSORS_DTYPES
 from relight.torch_utils import cuda
+from relight.util.cgroup import free_host_memory
 
 _ALIGNMENT = 64
 _MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 256 << 20, 1 << 30  # Under WSL2 the driver may lock only 0.5 to 1 GB in all.
@@ -94,7 +95,7 @@ class SlotWriter:
     def page_lock(self, device: torch.device) -> bool:
         """Lock the slot's pages if that leaves the script enough of its own to lock, and return whether they are."""
         if self._unlock_pages is None:
-            spare_bytes = min(max(self._memory.nbytes, _MIN_SPARE_BYTES), _MAX_SPARE_BYTES)
+            spare_bytes = min(max(self._memory.nbytes, _MIN_SPARE_BYTES), _MAX_SPARE_BYTES, int(free_host_memory() / 4))
             self._unlock_pages = cuda.page_lock(self._memory, device, spare_bytes=spare_bytes)
         return self.is_page_locked
 

@@ -85,6 +85,8 @@ class TorchrunLauncher:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
         is_behind = checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0)
         remarks = ["That is the last snapshot: not all ranks could save their present state."] if is_behind else []
+        if checkpoint and run_state.resumable and (step := resumable_step(self._events.folder)) < checkpoint.step:
+            remarks.append(f"A resume starts from the snapshot of step {step}.")
         saved = save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved, remarks=remarks))
         if outcome == "failed" and (stops := run_state.stops[:_MAX_STOPS_SHOWN]):
             say("\n" + ending_text([stop for stop in stops if stop.step == stops[0].step], saved, ranks))
@@ -115,6 +117,7 @@ def follow_first_node(config: RunConfig, nodes: Nodes) -> int:
             return run_state.exit_code or 0
         if group and group.port and group.attempt > attempt and not spawner.told_to_stop:
             if attempt := group.attempt:
+                spawner.end_leftovers()
                 config = config.for_restart(folder.path)
             spawner.run_launcher(nodes.command(config, attempt, group.port)).drain()
             deadline = time.monotonic() + (_EXIT_WAIT_S if spawner.told_to_stop else _FIRST_NODE_WAIT_S)
