@@ -154,7 +154,7 @@ def test_an_error_that_names_no_size_gets_no_advice_on_fragmentation(script, mon
     monkeypatch.setattr(breakdown, "read_counters", lambda each: read_counters(each)._replace(reserved=2**30))
     incident = script.fail(fail)
     assert script.held["the allocator's cache"] > 500
-    assert "empty_cache" not in kinds(incident)
+    assert "fragmentation" not in " ".join(incident.advice)
 
 
 def test_the_cache_and_other_processes_are_read_from_cudas_message(script, monkeypatch):

@@ -12,7 +12,7 @@ import relight
 from relight.record.checkpoint.manifest import draft_checkpoint, list_checkpoints
 from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.folder import RunFolder
-from relight.state.serialize.sharding import read_shards
+from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import stored
 from relight.util.process import ProcessId
 from support.commands import CHECKOUT
@@ -62,7 +62,7 @@ def test_shards_cut_along_any_axes_make_the_whole(kind, cuts, tmp_path):
     if kind == "model":
         found = load_file(checkpoint.file("model"))
     else:  # through torch.distributed.checkpoint's reader
-        found = read_shards(checkpoint.path / "shards/model", tmp_path / "none", {"w": [5, 7, 3]}, lambda _: None)
+        found = read_shards(checkpoint.path / "shards/model", tmp_path / "none", {"w": [5, 7, 3]}, Templates(None, {}))
     assert found["w"].equal(whole)
 
 

@@ -42,6 +42,7 @@ def test_the_events_of_a_step(protect):
         ("on_update", "IDLE", 1),
         ("on_step", "IDLE", 1),
         ("on_batch_boundary", "IDLE", 1),
+        ("on_pass_end", "IDLE", 1),
     ]
 
 

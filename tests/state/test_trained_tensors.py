@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import json
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import relight
 from relight.record.checkpoint.manifest import list_checkpoints
 from relight.report.text import save_result_text
+from relight.state.inventory import Inventory, State
+from relight.state.serialize.objects import NamedObject
 from relight.util.errors import RecordError
 from relight.util.process import ProcessId
 from support.protected import assert_same, state_of
@@ -246,3 +249,18 @@ def test_a_tensor_that_joins_its_optimizer_late_outlives_it_too(protect):
     del optimizer
     gc.collect()
     assert list(load_file(protected.shutdown(KeyError()).saved.checkpoint.file("tensors"))) == ["late"]
+
+
+def test_an_optimizer_is_read_again_if_another_thread_adds_to_its_state_meanwhile():
+    model, other_thread = nn.Linear(2, 2), threading.Timer(60, print)
+    optimizer, errors = torch.optim.SGD(model.parameters()), [RuntimeError("dictionary changed size during iteration")]
+
+    def fail_once(_optimizer):
+        if errors:
+            raise errors.pop()
+
+    optimizer.register_state_dict_pre_hook(fail_once)
+    other_thread.start()
+    inventory = Inventory(State([NamedObject("model", model), NamedObject("optimizer", optimizer)]))
+    other_thread.cancel()
+    assert ([entry.named.name for entry in inventory.entries], inventory.notes) == (["model", "optimizer"], [])

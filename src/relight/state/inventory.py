@@ -1,6 +1,8 @@
 """Going through a state before it is saved, and checking that every trained tensor is in it."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +27,8 @@ from relight.torch_utils.modules import (
 from relight.torch_utils.tree import tensors_of
 from relight.util.errors import RecordError, reason
 from relight.util.format import listed
+
+_READS_BESIDE_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Inventory:
             self.lacks_weights |= isinstance(named.obj, nn.Module)
             return
         try:
-            entry = describe(named)
+            entry = _describe_beside_threads(named)
         except torch.AcceleratorError:
             raise
         except Exception as error:
@@ -146,6 +150,14 @@ class Inventory:
             name += "_"
         taken.add(name)
         return name
+
+
+def _describe_beside_threads(named: NamedObject) -> Described:
+    """Describe an object. An optimizer's state grows while it is read, if another thread takes its first step."""
+    for _ in range(_READS_BESIDE_THREADS if isinstance(named.obj, Optimizer) and threading.active_count() > 1 else 0):
+        with suppress(RuntimeError):
+            return describe(named)
+    return describe(named)
 
 
 def size_of(content: object) -> int:
