@@ -41,11 +41,8 @@ BENCHMARKS = [
     *(f"{OVERHEAD} --models {model}" for model in ("Transformer", "ConvNet", "GraphNet")),
     f"{OVERHEAD} --models Tiny --least-step-ms 0",
 ]
-# Small enough for the stand-in, whose times mean nothing.
-REHEARSAL = {
-    "snapshot": "--megabytes 2 --rounds 2",
-    "overhead": "--scales 1 --turns 2 --least-step-ms 0",
-}
+# Both programs, at sizes for the stand-in, whose times mean nothing.
+REHEARSAL = [f"{BENCHMARKS[0]} --megabytes 2 --rounds 2", f"{BENCHMARKS[-1]} --turns 2"]
 NAME_THE_CARD = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
 
 
@@ -112,17 +109,17 @@ def main():
     if not check.run("The card", ["-c", NAME_THE_CARD], check.left_s):
         return check.finish()
     if args.part == "tests":
-        workers = min(len(os.sched_getaffinity(0)), 12)
+        workers = min(len(os.sched_getaffinity(0)) + 1, 12)  # Many tests wait.
         paths = [f"tests/{path}" for path in TESTS]
         check.run(
             "The tests",
             [*PYTEST, f"-n{workers}", "--durations=10", "-ofaulthandler_timeout=150", *for_pytest, *paths],
             check.left_s,
         )
-    for done, command in enumerate(BENCHMARKS if args.part == "benchmarks" else ()):
-        smaller = REHEARSAL[Path(command.split()[0]).stem] if "CUDA_HOST" in os.environ else ""
-        arguments = f"{command} {smaller}".split()
-        check.run(" ".join(arguments), arguments, check.left_s / (len(BENCHMARKS) - done))
+    else:
+        commands = REHEARSAL if "CUDA_HOST" in os.environ else BENCHMARKS
+        for done, command in enumerate(commands):
+            check.run(command, command.split(), check.left_s / (len(commands) - done))
     return check.finish()
 
 

@@ -22,6 +22,12 @@ def test_a_model_trains_as_on_the_cpu():
     torch.testing.assert_close(trained("cuda"), trained("cpu"), rtol=1e-3, atol=1e-4)
 
 
+def test_a_softmax_in_half_precision():
+    scores = torch.tensor([[1.0, 1.0]], dtype=torch.float16, device="cuda", requires_grad=True)
+    scores.log_softmax(1, dtype=torch.float32)[0, 0].backward()
+    assert scores.grad.tolist() == [[0.5, -0.5]]
+
+
 def test_streams_run_in_order_and_apart():
     side, value = torch.cuda.Stream(), torch.zeros(1, device="cuda").add_(1)
     torch.cuda.synchronize()

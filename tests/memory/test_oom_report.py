@@ -56,7 +56,7 @@ def kinds(incident):
 def test_a_batch_that_is_too_large(script):
     incident = script.fail(lambda: script.step(8192))
     assert (incident.cause, incident.phase, incident.step) == ("gpu-out-of-memory", "forward", 1)
-    assert "It asked for 8.0 MiB more" in incident.summary
+    assert re.search("It asked for (8|20).0 MiB more", incident.summary)  # CUDA's allocator asks for a whole segment.
     assert [script.held[each] for each in ("parameters", "gradients", "optimizer state")] == [1.5, 1.5, 3]
     assert script.held["activations"] == pytest.approx(40, abs=8)
     assert sorted(kinds(incident)) == ["checkpointing", "halve", "mixed"]

@@ -1,12 +1,13 @@
 """Gives each CUDA op its values, since the stand-in's kernels compute nothing.
 
 An op runs its real host code, which checks the arguments, allocates, launches and syncs. Around that, the CPU kernel
-computes the results from the same memory and writes them back. Data that it refuses is a device-side assert.
+computes the results from the same memory and writes them back. The simulated device's table says which ops assert.
 """
 
 import ctypes
 import functools
 import importlib
+import os
 import re
 import sys
 import threading
@@ -19,6 +20,7 @@ from torch._C._dynamo import eval_frame
 
 from support import cuda_host
 from support.cuda_host.queue import WorkQueue
+from support.sim import faults
 
 DEVICE_ASSERT, ILLEGAL_ADDRESS = 710, 700
 _CPU = torch.device("cpu")
@@ -32,6 +34,9 @@ _WITHOUT_KERNELS = re.compile(
 )
 # The host code reads the size of the result from what a kernel has written.
 _SIZED_BY_A_KERNEL = ("nonzero", "_unique", "_unique2", "unique_consecutive", "unique_dim")
+
+
+_ASSERTING = {op for row in (*faults.CPU_ERRORS, *faults.PRECHECKS) for op in row.ops.split()}
 
 
 class _Depth(threading.local):
@@ -57,13 +62,22 @@ def install() -> None:
             if namespace == "aten" and not _WITHOUT_KERNELS.match(name):
                 op = getattr(getattr(torch.ops.aten, name), overload or "default")
                 library.impl(full_name, "CUDA", _Kernel(op, queue).run, True)
+    torch._C._cuda_getDeviceCount = functools.partial(_device_count, torch._C._cuda_getDeviceCount)
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     skip = eval_frame._FrameAction.SKIP
-    for function in (_Kernel.run, WorkQueue._call_back):
+    for function in (_Kernel.run, _Kernel._run, WorkQueue._call_back):
+        function.__code__ = function.__code__.replace(
+            co_filename="<CUDA kernel>"
+        )  # Or it passes for the script's line.
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def _device_count(ask_cuda: Callable[[], int]) -> int:
+    """Once a process has asked CUDA, its forks cannot use it. torchrun asks, and the tests fork its ranks."""
+    return int(os.environ.get("CUDA_HOST_GPUS", 1)) if "torch.distributed.run" in sys.modules else ask_cuda()
 
 
 def avoid_triton() -> None:
@@ -155,6 +169,10 @@ class _CpuCall:
             owner, key = (kwargs, name) if name in kwargs else (args, position)
             if name in kwargs or position < len(args):
                 owner[key] = _mapped(owner[key], Tensor.clone)
+        if self._op.overloadpacket.__name__ in ("_softmax", "_log_softmax") and args[2]:  # Only CUDA converts here.
+            args[0], args[2] = args[0].float(), False
+        elif self._op.overloadpacket.__name__ in ("_softmax_backward_data", "_log_softmax_backward_data"):
+            args[3] = args[0].dtype
         try:
             results = self.run(args, kwargs)
         except (IndexError, RuntimeError) as error:
@@ -165,9 +183,10 @@ class _CpuCall:
         self._results = _tensors_in([*_written_in(args, kwargs, self._written), results])
 
     def write(self, targets: list[Tensor], *, may_fault: bool) -> None:
-        if isinstance(self._error, NotImplementedError):
+        if self._error and may_fault and self._op.overloadpacket.__name__ not in _ASSERTING:
             raise NotImplementedError(f"The stand-in has no values for {self._op}: {self._error}")
         if self._error and may_fault:
+            print(f"The stand-in asserts in {self._op}: {self._error}", file=sys.stderr)
             cuda_host.library().host_set_fault(DEVICE_ASSERT)
         results, self._results = self._results, []
         for target, result in zip(targets, results, strict=False):

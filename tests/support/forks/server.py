@@ -167,9 +167,7 @@ class Interpreter:
         """Return whether `_reset` can undo all that this program did. Any but torchrun may have patched torch."""
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         is_torchrun = any(name.startswith("torch.distributed.elastic.") for name in callers)
-        # torchrun asks whether there is a GPU, after which no fork may use one.
-        has_device = hasattr(self._torch.module, "sim") or "CUDA_HOST" in os.environ
-        is_clean = "torch" not in sys.modules or (is_torchrun and not has_device)
+        is_clean = "torch" not in sys.modules or (is_torchrun and not hasattr(self._torch.module, "sim"))
         return is_clean and not self._has_fork_hooks
 
     def _fork(self, start):
