@@ -18,13 +18,14 @@ import coverage
 CHECKOUT = Path(__file__).resolve().parents[1]
 SOURCE = CHECKOUT / "src" / "relight"
 TESTS = ["tests/cuda", "tests/guard/test_failing_gate.py", "tests/memory/test_oom_report.py"]
+TESTS += ["tests/memory/test_summary.py::test_the_optimizer_counts"]
 # The rest of the source only speaks of CUDA, or keeps a script off it, and `make test` runs that.
 PACKAGES = ("attribution", "guard", "integrations", "loop", "memory", "microbatch", "runtime", "state", "torch_utils")
 FILES = ("torch_utils/cuda.py", "torch_utils/devices.py", "runtime/graph_hooks.py", "runtime/stalled_device.py")
 WORDS = re.compile(
-    r"cuda|nccl|gloo|gpus?(\b|_)|stream|stall\b|\.graph\b|_graphs|run_graph|captured|can_refill|_on_device|gradients_unseen|page_(un)?lock|replica_of|workspaces|"
-    r"pieces|_reusable|_tensor_settings|_device_for|recorded_collectives|unfinished_copy",
-    re.IGNORECASE,
+    r"cuda\b|nccl|gloo|gpu_descriptors|let_go_of_gpus|_streams?\b|\bstall\b|update\.graph|graph\.(optimizers|has_)|"
+    r"run_graph|captured|gradients_unseen|can_refill|_on_device\b|page_(un)?lock|replica_of|workspaces|hit_own_limit|"
+    r"_in_pieces|_reusable|_tensor_settings|_device_for|recorded_collectives|unfinished_copy"
 )
 SETTINGS = "[run]\nsource = {source}\nparallel = true\npatch = _exit, subprocess\ndata_file = {folder}/coverage\n"
 
@@ -40,6 +41,8 @@ def cuda_only_lines(path):
                 pass
             case ast.If(test=test) | ast.For(iter=test):
                 head = ast.unparse(test)
+            case ast.Import() | ast.ImportFrom():
+                continue
             case ast.stmt() if not hasattr(node, "body"):
                 head = ast.unparse(node)
             case _:

@@ -34,6 +34,17 @@ def test_under_a_memory_fraction_other_processes_are_not_blamed(protect, monkeyp
     assert "other process" not in " ".join([*incident.details, *incident.advice])
 
 
+@pytest.mark.stand_in
+def test_a_lost_device_is_the_cause_of_whatever_is_raised(protect):
+    protected, matrix = protect(), torch.ones(4, 4, device="cuda")
+    matrix @ matrix
+    devices.fail_assert()
+    incident = protected.incident_of(lambda: matrix @ matrix)
+    devices.recover()
+    assert incident.cause == "device-assert"
+    assert "CUBLAS_STATUS_EXECUTION_FAILED" in incident.details[0]
+
+
 def test_the_capacity_is_known_under_an_allocator_that_has_no_limit(monkeypatch):
     def refuse(_device):
         raise RuntimeError("cudaMallocAsync does not yet support getMemoryFraction")

@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 
 from relight.guard.errors import BadBatchError
-from support import devices
+from relight.runtime import stalled_device
+from support import cuda_host, devices
 from support.protected import assert_same, state_of
 
 
@@ -37,6 +39,42 @@ def test_the_snapshot_at_a_loaders_end_counts_at_once(protect):
         optimizer.step()
         devices.hold_stream(0.1)
     assert protected.training.checkpointer.snapshot_step() == 3
+
+
+@pytest.mark.parametrize("in_update", [False, True])
+def test_a_ranks_rescue_does_not_wait_for_a_stalled_device(in_update, protect, monkeypatch):
+    monkeypatch.setattr(stalled_device, "world_size", lambda: 2)
+    monkeypatch.setattr(stalled_device, "_PATIENCE_S", 0.1)
+    protected, model = protect(snapshot_every=100), nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(2):
+        model(torch.ones(4, device="cuda")).sum().backward()
+        if step and in_update:
+            optimizer.register_step_post_hook(lambda *_: devices.hold_stream(10))
+        optimizer.step()
+    if not in_update:
+        expected = state_of(model)
+        devices.hold_stream(10)
+    checkpoint = protected.shutdown(KeyError()).saved.checkpoint
+    assert not torch.cuda.current_stream().query()
+    if in_update:
+        assert checkpoint is None
+    else:
+        assert_same(load_file(checkpoint.file("model")), expected)
+
+
+@pytest.mark.stand_in
+def test_a_slot_that_the_writer_has_emptied_is_unpinned(protect):
+    protected, model = protect(snapshot_every=100), nn.Linear(4, 4).cuda()
+    optimizer, pinned = torch.optim.SGD(model.parameters()), []
+    for _ in range(2):
+        model(torch.ones(4, device="cuda")).sum().backward()
+        optimizer.step()
+        protected.snapshotter.wait()
+        pinned.append(cuda_host.count(cuda_host.Counter.PINNED_BYTES))
+        for slot in protected.memory.slots:
+            slot.release_memory()
+    assert pinned[1] < pinned[0]
 
 
 @pytest.mark.slow
@@ -72,7 +110,7 @@ def test_the_scripts_search_for_its_own_syncs_does_not_hinder_the_gate(protect, 
             table(ids)
         saved = protected.shutdown(KeyError()).saved
         with pytest.raises(RuntimeError, match="synchronizing"):
-            ids.item()
+            ids[ids > 0]  # a guarded op that syncs by itself
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [incident.cause for incident in protected.incidents] == ["index-out-of-range", "non-finite", "exception"]

@@ -34,11 +34,11 @@ def without_pytests_frames(monkeypatch):
 @pytest.fixture
 def allow(accelerator):
     """Limits the device to what it holds now and so many MiB."""
+    gc.collect()
     for dtype in (torch.float32, torch.bfloat16):  # cuBLAS takes tens of MiB for each thread that uses it.
         layer = torch.nn.Linear(8, 8, device=accelerator, dtype=dtype)
         layer(torch.ones_like(layer.weight)).sum().backward()
     del layer
-    gc.collect()
     torch.accelerator.reset_peak_memory_stats()
     yield limit_memory
     limit_memory(None)

@@ -20,6 +20,7 @@ from relight.incidents.incident import Incident
 from relight.loop.data.batches import Batch, CandidateBatches
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import CallSite, cell_name, innermost_module_call, place_in_worker, site_of_traceback
+from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.distributed import own_rank
 from relight.torch_utils.modules import named_parameters_in, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
@@ -55,6 +56,7 @@ class IncidentBuilder:
     def forget_batch(self) -> None:
         self.blamed = None
 
+    @may_sync
     def of_violation(self, violation: Violation) -> Incident:
         """Describe a value that was outside an op's valid range."""
         context, allowed, value = violation.context, violation.range, violation.value

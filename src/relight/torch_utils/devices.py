@@ -49,7 +49,7 @@ def device_fault(*, wait: bool = False) -> RuntimeError | None:
     An exception does not tell: not every AcceleratorError lasts, and a lasting fault may first show in cuBLAS.
     """
     try:
-        for device in started_devices():
+        for device in [] if cuda.is_capturing() else started_devices():  # A capture would refuse the question.
             with torch.accelerator.device_index(device.index):
                 torch.accelerator.synchronize() if wait else torch.accelerator.current_stream().query()
     except RuntimeError as error:

@@ -30,6 +30,7 @@ from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
 from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import current_site
+from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.distributed import own_rank, world_size
 from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.warn_once import WarnOnce
@@ -147,6 +148,7 @@ class Gate(LoopListener):
         """Have the next `check` or `flush` answer for an op's argument. `value` is given if it is known to be bad."""
         self._window.pending.add(context, bound, value)
 
+    @may_sync
     def flush_if_full(self) -> None:
         """Read the recorded checks once they pile up, as in a long loop without an update. That may stop the run."""
         if len(self._window.pending) > _MAX_PENDING_CHECKS and self._window.first_violation() and self.policy != "skip":
@@ -246,7 +248,7 @@ class Gate(LoopListener):
     def _close_window(self, update: Update, parameters: list[Tensor]) -> CheckResult:
         """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
         unseen = self.weights.gradients_unseen = bool(update.graph and update.graph.has_backward)
-        with_gradients = [] if unseen and not update.passes else parameters  # or they are those of the last replay
+        with_gradients = [] if unseen and not update.passes else parameters  # They would be the last replay's.
         with self._warn_once:
             result = self._window.close(update.passes, with_gradients, parameters if self.weights.due else [])
             self.is_working = True

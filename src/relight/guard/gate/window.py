@@ -97,9 +97,7 @@ class AccumulationWindow:
             return CheckResult(passes=passes, weights_finite=weights_finite)
         owners = [backward for backward in passes for _ in backward.losses]
         bad = [(backward, loss) for backward, loss in zip(owners, of_losses, strict=True) if not math.isfinite(loss)]
-        non_finite = (
-            [] if all(map(math.isfinite, of_totals)) else _with_non_finite_gradient(parameters, self._warn_once)
-        )
+        non_finite = [] if all(map(math.isfinite, of_totals)) else self._with_non_finite_gradient(parameters)
         if not non_finite:  # The script has dealt with that pass, or it is an overflow for another optimizer's scaler.
             bad = [(one, loss) for one, loss in bad if not (one.rewritten or (is_scaled and math.isinf(loss)))]
         return CheckResult(
@@ -109,11 +107,12 @@ class AccumulationWindow:
             weights_finite=weights_finite,
         )
 
-
-def _with_non_finite_gradient(parameters: list[Tensor], warn_once: WarnOnce) -> list[Tensor]:
-    """Return the parameters behind a total that is not finite. If they cannot be told, that total stands for all."""
-    pairs = [(parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None]
-    are_finite: list[Number] = [False] * len(pairs)
-    with warn_once:
-        are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
-    return [parameter for (parameter, _), is_finite in zip(pairs, are_finite, strict=True) if not is_finite]
+    def _with_non_finite_gradient(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Return the parameters behind a total that is not finite. If they cannot be told, it stands for all."""
+        pairs = [
+            (parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None
+        ]
+        are_finite: list[Number] = [False] * len(pairs)
+        with self._warn_once:
+            are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
+        return [parameter for (parameter, _), is_finite in zip(pairs, are_finite, strict=True) if not is_finite]

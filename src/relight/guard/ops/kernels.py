@@ -134,7 +134,6 @@ class _Kernel:
                     self._guard.explain_cpu_error(error, self._violation(*bad))
             raise
 
-    @cuda.may_sync
     def _run_checked(self, keys: Keys, args: Args, kwargs: Kwargs, may_write_state: bool, *, on_cpu: bool) -> Any:
         if not on_cpu and cuda.is_making_graph():
             return self._carry_on(keys, *args, **kwargs)
@@ -190,6 +189,7 @@ class _Kernel:
                 raise
             return []
 
+    @cuda.may_sync
     def _first_bad(self, bounds: list[Bound]) -> tuple[Bound, Number] | None:
         """Return the first bound that is broken, with its worst value. Costs a sync for values on a device."""
         with self._guard.warn_once:
