@@ -59,7 +59,7 @@ def read_tail(path: Path, max_bytes: int, start: int = 0) -> bytes:
     with suppress(OSError), open_to_read(path) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(start if start <= size else 0, size - max_bytes))  # A rotated log starts again at 0.
-        return file.read(max_bytes)
+        return file.read(min(max_bytes, size))
     return b""
 
 
