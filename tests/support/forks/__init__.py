@@ -39,10 +39,10 @@ _servers = {}
 def is_possible():
     """Return whether the tests may fork. A process that has loaded torch for a GPU is not safe to fork.
 
-    Python 3.13 crashes when it finalises a process that a thread has forked. The Triton of torch's newest CUDA builds
-    lists its objects as leaked when a fork exits. The CUDA stand-in has an older one, and no driver.
+    The Triton of torch's newest CUDA builds lists its objects as leaked when a fork exits. The CUDA stand-in has an
+    older one, and no driver.
     """
-    if os.environ.get("COLD_STARTS") or sys.platform != "linux" or sys.version_info >= (3, 13):
+    if os.environ.get("COLD_STARTS") or sys.platform != "linux":
         return False
     return cuda_host.is_loaded() or not importlib.util.find_spec("triton")
 

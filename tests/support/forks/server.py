@@ -181,6 +181,7 @@ class Interpreter:
                 warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of a fork beside threads.
                 pid = os.fork()
             if not pid:
+                _become_main_thread()
                 self.become(start, ready)
             os.close(ready)
             # A child that has asked for a signal at its parent's death gets it as soon as this thread ends.
@@ -220,6 +221,17 @@ class Interpreter:
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
         site.execsitecustomize()
+
+
+def _become_main_thread():
+    """From 3.13 on, Python finalises with the state of its first thread, also in a fork that has lost that thread.
+
+    `_PyRuntime` keeps a pointer to that state right behind the main thread's id, which the fork has updated.
+    """
+    if sys.version_info >= (3, 13):
+        runtime = (ctypes.c_size_t * 1024).in_dll(ctypes.pythonapi, "_PyRuntime")
+        own_state = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThreadState_Get", ctypes.pythonapi))()
+        runtime[list(runtime).index(_thread.get_ident()) + 1] = own_state
 
 
 def _python_path():
