@@ -1,6 +1,7 @@
 """Healthy scripts that do unusual things to their process, to torch or to their folder."""
 
 import json
+import os
 
 import pytest
 
@@ -132,6 +133,14 @@ os.kill(os.getpid(), signal.SIGKILL)
     result = project.relight("run", "--snapshot-every", "1", "train.py")
     report = project.report()
     assert (result.stdout, report["steps"], report["checkpoint"]["step"]) == ("0\n", 10, 10), result.stderr
+
+
+@pytest.mark.cold
+def test_a_python_that_was_built_without_memfd_as_condas_is(project):
+    project.write("import os\ndel os.memfd_create, os.pidfd_open" * hasattr(os, "pidfd_open"), "old/sitecustomize.py")
+    project.write(f"{HEAD}step(); step()\nos.kill(os.getpid(), 9)")
+    project.relight("run", "--snapshot-every", "1", "train.py", env={"PYTHONPATH": str(project.path / "old")})
+    assert project.report()["checkpoint"]["step"] == 2
 
 
 @pytest.mark.parametrize("before", ["", "step()"])

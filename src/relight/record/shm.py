@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relight.util.descriptors import Descriptor
+from relight.util.linux import memfd_create
 
 DATA_START = mmap.PAGESIZE
 _HEADER = struct.Struct("<QQQQ")  # sequence number (0: not valid), offset and length of the manifest, `PersistState`
@@ -132,8 +133,8 @@ class SharedMemory:
     def create(cls) -> "SharedMemory":
         """Create empty shared memory. It has no slots where the system has no memfd."""
         try:
-            return cls([os.memfd_create(f"relight-{name}") for name in ("slot", "slot", "batch", "signals")])
-        except (OSError, AttributeError):
+            return cls([memfd_create(f"relight-{name}") for name in ("slot", "slot", "batch", "signals")])
+        except OSError:
             return cls([])
 
     def close(self) -> None:
