@@ -13,7 +13,7 @@ ON_CUDA_HOST := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.cuda_host
 demo: $(READY)
 	$(BIN)/relight demo
 
-test: $(READY)
+test: $(READY) build/deepspeed
 	PYTHONPATH=tests $(BIN)/python -m support.sim
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(BIN)/pytest -q -n 3 --dist worksteal  # Three on two cores, since many tests wait.
@@ -52,6 +52,11 @@ cuda-coverage: $(CUDA_VENV)/.ready
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py tests; failed=$$?; $(PYTHON) tests/gpu_check.py benchmarks && exit $$failed
+
+# Apart from the environment, where Transformers and Lightning would import it in every test.
+build/deepspeed: | $(READY)
+	$(BIN)/pip install -q einops hjson msgpack py-cpuinfo pydantic
+	DS_ACCELERATOR=cpu $(BIN)/pip install -q --no-build-isolation --no-deps --target $@ deepspeed
 
 $(CUDA_VENV)/.ready: tests/cuda/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -34,6 +34,7 @@ for step, ids in enumerate(loader):
         print(time.time(), flush=True)
         os.kill(os.getpid(), 9)
 """
+WITHOUT_TORCH = 'date +%s%N; for _ in $(seq 20); do "$0" -c pass; done; date +%s%N'
 TURN_STEPS = 500
 
 
@@ -53,9 +54,17 @@ def start_s(command):
 
 
 def starts(plain_first):
-    """Seconds to the first step: under python, and under relight."""
+    """Seconds to the first step: under python, under relight, and under a command that relight has started."""
     order = 1 if plain_first else -1
-    return [start_s(command) for command in (PLAIN, PROTECTED)[::order]][::order]
+    return [start_s(command) for command in (PLAIN, PROTECTED, [*PROTECTED, "env", *PLAIN])[::order]][::order]
+
+
+def start_without_torch_ms(before):
+    """What a Python that does nothing takes, as the mean of 20 starts under one command."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*before, "sh", "-c", WITHOUT_TORCH, *PLAIN]
+        first, last = map(int, subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.split())
+    return (last - first) / 20e6
 
 
 def restarts():
@@ -89,8 +98,11 @@ def main():
     pairs = [starts(number % 2) for number in range(args.starts)]
     from_spare, from_cold = zip(*(restarts() for _ in range(args.restarts)), strict=True)
     print("| Measure | Median | Quartiles |\n|---|---|---|")
-    row("Cold start to the first step, under python", [plain for plain, _ in pairs], " s")
-    row("Added by `relight run`", [protected - plain for plain, protected in pairs], " s")
+    row("Cold start to the first step, under python", [plain for plain, _, _ in pairs], " s")
+    row("Added by `relight run`", [protected - plain for plain, protected, _ in pairs], " s")
+    row("The same for a script under another command", [followed - plain for plain, _, followed in pairs], " s")
+    idle = [start_without_torch_ms(PROTECTED) - start_without_torch_ms([]) for _ in pairs]
+    row("Added to a Python under the command that does not import torch", idle, " ms")
     row("SIGKILL to the first resumed step / cold start", from_spare)
     row("The same without a spare interpreter", from_cold)
     turns = long_run(args.steps)

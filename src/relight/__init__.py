@@ -46,7 +46,7 @@ def restore(*, dir: str | os.PathLike[str] | None = None, **objects: Any) -> int
     """
     from pathlib import Path
 
-    from relight.runtime.bootstrap import own_program
+    from relight.runtime.own_program import own_program
     from relight.runtime.process import ProtectedProcess
     from relight.state.restore import restore
     from relight.state.serialize.objects import check_stateful

@@ -340,6 +340,7 @@ def test_a_batch_that_fits_is_left_alone(protect, accelerator):
     def compute_loss(x, y):
         return entropy(model(x), y)
 
+    model.optimizer.step()  # Until it has, relight looks for updates by hand.
     torch.manual_seed(1)
     compute_loss(model.x, model.masked).backward()
     expected = model.gradients()

@@ -47,6 +47,8 @@ def check_call(line):
     for word in rest:
         if word.endswith(".py") or word in ("|", ">", "&&", "--"):  # The rest is the script's, or the shell's.
             break
+        if path[-1:] in (("run",), ("submit",)) and word.isalpha():  # a command
+            break
         if word.startswith("--") and word != "--help":
             option = options.get(word.partition("=")[0])
             assert option, line

@@ -63,6 +63,7 @@ def test_the_script_cannot_tell_a_restart_from_the_spare(project):
     second = json.loads(process.stdout.readline())
     assert (first["warm"], second["warm"], second["pid"]) == (False, True, spare.pid)
     assert (first["verbose"], first["logs"]) == (True, ["recompiles"])
+    del first["variables"]["_RELIGHT_COMMAND"], second["variables"]["_RELIGHT_COMMAND"]
     assert second | {"pid": 0, "warm": 0} == first | {"pid": 0, "warm": 0}
     family = [spare_beside(process, spare.pid), *psutil.Process(process.pid).children()]
     result = project.finish(process, "\n")

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.cold
 SELF_PORTRAIT = """
     import os, sys
     print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, __package__, sorted(globals()))
-    print(sys.modules["__main__"].__dict__ is globals(), sorted(os.environ), "torch" in sys.modules)
+    variables = sorted(name for name in os.environ if not name.startswith("_RELIGHT_"))
+    print(sys.modules["__main__"].__dict__ is globals(), variables, "torch" in sys.modules)
     print(sys.stdin.read().upper(), file=sys.stderr)
 """
 AWKWARD = ["--dir", "x", "-m", "--help", "--", "two words", "$(echo hi)", "", "ü\n"]

@@ -15,7 +15,7 @@ from support.commands import RELIGHT
     ("arguments", "message"),
     [
         (["run", "missing.py"], "cannot run missing.py: no such file"),
-        (["run", "python3", "train.py"], "Leave out the interpreter"),
+        (["run", "python3", "missing.py"], "cannot run missing.py: no such file"),
         (["run", "."], "a folder with no __main__.py"),
         (["run", "notes.ipynb"], "it is a notebook"),
         (["run"], "Missing argument"),

@@ -36,6 +36,7 @@ def test_the_events_of_a_step(protect):
         ("on_optimizer", "IDLE", 0),
         ("on_batch_boundary", "IDLE", 0),
         ("on_batch", "IDLE", 0),
+        ("on_any_backward", "IDLE", 0),
         ("on_backward", "IDLE", 0),
         ("on_before_update", "GRADS_PENDING", 0),
         ("on_verdict", "IDLE", 0),

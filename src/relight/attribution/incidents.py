@@ -18,6 +18,7 @@ from relight.incidents.causes.catalogue import cause_named
 from relight.incidents.exceptions import MAX_QUOTED_CHARACTERS, incident_of_exception, is_batch_of_one_error, message_of
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import Batch, CandidateBatches
+from relight.loop.hand_update import HandUpdate
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils.callsite import CallSite, cell_name, innermost_module_call, place_in_worker, site_of_traceback
 from relight.torch_utils.cuda import may_sync
@@ -27,7 +28,7 @@ from relight.torch_utils.warn_once import WarnOnce
 from relight.util.files import display_path
 from relight.util.format import listed
 
-_UNPROTECTED_CHILD_ADVICE = "That process was not protected: call relight.protect() in the function it runs."
+_UNPROTECTED_CHILD_ADVICE = "That process was not protected: put `relight run` in front of the command."
 _SHORT_BATCH_ADVICE = (
     "Probably the code counts on a full batch, and an epoch's last is smaller: take the size from the batch itself, "
     "or pass drop_last=True to the DataLoader."
@@ -61,7 +62,9 @@ class IncidentBuilder:
         """Describe a value that was outside an op's valid range."""
         context, allowed, value = violation.context, violation.range, violation.value
         subject = op = _OUTER_OPS.get(context.site.functional or "", context.op)
-        incident = _at(allowed.kind.cause, context.step, context.site)
+        # An update by hand is counted only after the next forward pass.
+        is_by_hand = isinstance(self._loop.main_optimizer, HandUpdate)
+        incident = _at(allowed.kind.cause, self._loop.steps_by_now() if is_by_hand else context.step, context.site)
         with self._warn_once:
             incident, subject = self._with_module(incident, context.site, op)
             incident = incident.with_advice(*advice_for(violation, op))

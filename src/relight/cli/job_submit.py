@@ -1,5 +1,6 @@
 """`relight job submit`."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,13 +10,14 @@ import click
 from click.core import ParameterSource
 
 from relight.cli.errors import CliError
-from relight.cli.run import check_ranks, check_script, run
+from relight.cli.program import program_of
+from relight.cli.run import check_ranks, run
 from relight.jobs.backends.registry import BACKENDS
 from relight.jobs.client import JobClient
 from relight.jobs.defaults import read_defaults
 from relight.jobs.request import parse_duration_s, parse_memory_mib
 from relight.jobs.submit import SubmitOptions, dry_run
-from relight.record.config import Program
+from relight.record.launchers import is_launcher
 from relight.util.console import say
 from relight.util.errors import CommandError
 from relight.util.files import display_path
@@ -105,12 +107,12 @@ def submit(ctx: click.Context, /, **given: Any) -> None:
       relight job submit train.py --epochs 3
       relight job submit --on slurm --nodes 2 --gpus 4 --time 12h --stage s3://data/corpus train.py
     """
-    if not given["is_module"]:
-        check_script(given["program"])
-    check_ranks(given["program"], None)
-    words = {"name": given["program"], "is_module": given["is_module"], "arguments": given["arguments"]}
+    runs_here = not (given["requirements"] or given["container"])
+    program = program_of(given["program"], given["arguments"], is_module=given["is_module"], runs_here=runs_here)
+    if given["nproc"] and is_launcher(program.name):
+        check_ranks(dataclasses.replace(program, nproc=given["nproc"]))
     options = SubmitOptions(
-        program=Program(**words, cwd=os.getcwd(), nproc=given["nproc"]),
+        program=dataclasses.replace(program, nproc=given["nproc"]),
         run_options=_run_options(ctx, given),
         explicit=[name for name in given if ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE],
         **{name: given[name] for name in field_types(SubmitOptions) if name in given and name != "program"},

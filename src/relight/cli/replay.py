@@ -9,6 +9,7 @@ import click
 from relight.cli.errors import CliError
 from relight.cli.output import show
 from relight.record.folder import RunFolder, runs_at
+from relight.report.report import Report
 from relight.report.text import ending_text
 from relight.supervisor import replay as replaying
 from relight.util.console import say
@@ -29,7 +30,7 @@ def replay(folder: Path | None, as_json: bool) -> None:
       relight replay relight-runs/train-1
     """
     try:
-        run = RunFolder.open(runs_at(folder)[0].path)
+        run = Report.of(RunFolder.open(runs_at(folder)[0].path)).lead.folder
         incident = replaying.replay(run) or replaying.did_not_come_back(run)
     except RecordError as error:
         raise CliError(str(error)) from error

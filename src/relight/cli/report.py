@@ -9,7 +9,7 @@ from relight.cli.errors import CliError
 from relight.cli.output import show
 from relight.record.folder import RunFolder, runs_at
 from relight.report.report import Report
-from relight.report.text import report_text
+from relight.report.trainings import command_text
 from relight.util.errors import RecordError, reason
 
 
@@ -41,7 +41,7 @@ def report(folder: Path | None, as_json: bool, page: Path | None) -> None:
         raise CliError(str(error)) from error
     if page:
         _write_page(found, page)
-    show(json.dumps(found.to_json()) if as_json else report_text(found))
+    show(json.dumps(found.to_json()) if as_json else command_text(found))
 
 
 def _write_page(found: Report, path: Path) -> None:

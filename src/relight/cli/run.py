@@ -1,21 +1,21 @@
 """`relight run`."""
 
+import dataclasses
 import importlib.util
 import math
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import click
 
 from relight.cli.errors import CliError
+from relight.cli.program import program_of
 from relight.record.config import Program, RunConfig
+from relight.record.launchers import TORCHRUN, is_launcher
 from relight.record.policy import POLICIES, Policy
 from relight.record.rank_info import RankInfo, launch_named
 from relight.util.errors import RecordError
-
-_WAYS_TO_RANKS = "Use `relight run --nproc N train.py`, or `torchrun ... -m relight run train.py`."
 
 
 def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
@@ -67,7 +67,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
 @click.option("--master", default="127.0.0.1", hidden=True)
 @click.option("--launch-id", hidden=True)
 @click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
-@click.argument("program", metavar="(SCRIPT | -m MODULE)")
+@click.argument("program", metavar="COMMAND")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
     folder: Path | None,
@@ -84,28 +84,28 @@ def run(
     program: str,
     arguments: tuple[str, ...],
 ) -> None:
-    """Run a training script, unchanged, under protection.
+    """Run a training script or any command, unchanged, under protection.
 
     A bad index becomes an error that names the module, the value and the sample, and however the process ends, the
-    weights and the optimizer are saved. Options go before the script; what follows it is the script's own.
+    weights and the optimizer are saved. COMMAND is a Python script, -m MODULE, or any program; every Python that trains
+    under it is protected. Options go before it; what follows is its own.
 
     \b
     Example:
       relight run --on-bad-batch skip train.py --epochs 3
-      relight run --nproc 4 --hang-timeout 300 train.py
+      relight run --hang-timeout 300 torchrun --nproc-per-node 4 train.py
+      relight run bash train.sh
     """
     if sys.platform == "win32":
         raise CliError("`relight run` needs Linux; on Windows, use it inside WSL")
     from relight.supervisor import run as supervisor
     from relight.supervisor.launchers.torchrun import Nodes
 
-    if not is_module:
-        check_script(program)
-    check_ranks(program, nproc)
+    check_ranks(wanted := dataclasses.replace(program_of(program, arguments, is_module=is_module), nproc=nproc))
     if node >= nodes or (nodes > 1 and not (nproc and folder and launch_id)):
         raise CliError("--nodes needs --nproc, --dir, --launch-id, and a --node below it")
     config = RunConfig(
-        program=Program(name=program, is_module=is_module, arguments=arguments, cwd=os.getcwd(), nproc=nproc),
+        program=wanted,
         folder=str(folder.absolute()) if folder else "",
         folder_was_named=folder is not None,
         policy=on_bad_batch,
@@ -120,28 +120,13 @@ def run(
         raise CliError(str(error)) from error
 
 
-def check_ranks(program: str, nproc: int | None) -> None:
-    """Raise CliError if the ranks cannot be started this way."""
-    if nproc and RankInfo.of_environment():
+def check_ranks(program: Program) -> None:
+    """Raise CliError if `--nproc` cannot start the ranks."""
+    if not program.nproc:
+        return
+    if RankInfo.given_by(TORCHRUN):
         raise CliError("--nproc starts the ranks itself, and this process is a rank already. Leave it out.")
-    if nproc and importlib.util.find_spec("torch") is None:
+    if program.python is None and importlib.util.find_spec("torch") is None:
         raise CliError(f"--nproc needs torchrun, and {sys.executable} has no torch")
-    if program in ("torch.distributed.run", "torch.distributed.launch") or Path(program).name == "torchrun":
-        raise CliError(f"this would protect torchrun and not its ranks. {_WAYS_TO_RANKS}")
-
-
-def check_script(script: str) -> None:
-    """Raise CliError, with a hint for the common mistakes, if Python could not run `script`."""
-    if not os.path.exists(script):
-        hint = ""
-        if Path(script).name.startswith("python") and shutil.which(script):
-            hint = ". Leave out the interpreter: relight run train.py"
-        elif script == "torchrun":
-            hint = f". {_WAYS_TO_RANKS}"
-        raise CliError(f"cannot run {script}: no such file{hint}")
-    if not os.access(script, os.R_OK):
-        raise CliError(f"cannot run {script}: Permission denied")
-    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
-        raise CliError(f"cannot run {script}: it is a folder with no __main__.py")
-    if script.endswith(".ipynb"):
-        raise CliError(f"cannot run {script}: it is a notebook. Export it with `jupyter nbconvert --to script`.")
+    if program.nproc > 1 and is_launcher(program.name):
+        raise CliError(f"--nproc starts the ranks itself, and so does {program.name}. Leave one of them out.")

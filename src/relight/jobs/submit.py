@@ -20,6 +20,7 @@ from relight.record.config import Program
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RUNS, RunFolder
+from relight.record.launchers import is_launcher
 from relight.record.start import refuse_if_taken
 from relight.s3.location import Location
 from relight.util.console import say
@@ -55,7 +56,7 @@ class SubmitOptions:
 def dry_run(options: SubmitOptions) -> str:
     """Return the script that `submit` would start."""
     backend, spec = _plan(options)
-    job = next_job(RunFolder((options.folder or RUNS / f"{Path(spec.program.name).stem}-N").absolute()))
+    job = next_job(RunFolder((options.folder or RUNS / f"{Path(spec.program.title).stem}-N").absolute()))
     return backend.script(job, spec, _run_arguments(job, spec.program, options))
 
 
@@ -72,7 +73,7 @@ def submit(options: SubmitOptions) -> Job:
     build(spec.runtime)
     is_new = not (path and path.exists())
     with explain_os_error(f"cannot write to {display_path(path or RUNS)}", "Name another with --dir."):
-        run = earlier or (RunFolder.create(path) if path else RunFolder.create_numbered(RUNS, spec.program.name))
+        run = earlier or (RunFolder.create(path) if path else RunFolder.create_numbered(RUNS, spec.program.title))
         job = next_job(run)
         job.create(spec)
     events_size = run.events.stat().st_size if run.events.exists() else 0
@@ -128,8 +129,10 @@ def _resources(options: SubmitOptions, backend: Backend) -> tuple[Resources, int
     nproc, gpus = options.program.nproc, options.gpus
     if gpus is None:
         gpus = (nproc or 1) if backend.has_gpus(options.partition) else 0
-    if nproc is None and (gpus > 1 or options.nodes > 1):
-        nproc = max(1, gpus)
+    # A command starts its own ranks, and so runs once on each node.
+    ranks = 1 if options.program.is_command or is_launcher(options.program.name) else max(1, gpus)
+    if nproc is None and (ranks > 1 or options.nodes > 1):
+        nproc = ranks
     request = Resources(
         nodes=options.nodes,
         gpus=gpus,
@@ -145,8 +148,10 @@ def _resources(options: SubmitOptions, backend: Backend) -> tuple[Resources, int
 def _run_arguments(job: Job, program: Program, options: SubmitOptions) -> list[str]:
     """Return the arguments of the job's `relight run`."""
     ranks = [f"--nproc={program.nproc}"] if program.nproc else []
-    marks = [mark for mark, needed in (("-m", program.is_module), ("--", program.name.startswith("-"))) if needed]
-    return [f"--dir={job.run.path}", *options.run_options, *ranks, *marks, program.name, *program.arguments]
+    words = program.words
+    if program.name.startswith("-") and not program.interpreter:
+        words.insert(program.is_module, "--")
+    return [f"--dir={job.run.path}", *options.run_options, *ranks, *words]
 
 
 def _resumable_run(path: Path) -> RunFolder:

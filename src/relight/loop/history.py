@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker
 from relight.torch_utils import compat, module_compat
@@ -85,8 +86,9 @@ class TrainingHistory(LoopListener):
         return max(steps, default=None)
 
     def orphans(self) -> list[Tensor]:
-        """Return the trained tensors that are in no module, and have outlived their optimizer."""
-        references = (loose for trained in self._all if trained.optimizer() is None for loose in trained.loose)
+        """Return the trained tensors that are in no module, and have outlived their optimizer or never had one."""
+        alone = (trained for trained in self._all if isinstance(trained.optimizer(), HandUpdate | None))
+        references = (loose for trained in alone for loose in trained.loose)
         return [tensor for reference in references if (tensor := reference()) is not None]
 
     def _add(self, optimizer: Optimizer) -> None:
@@ -101,8 +103,9 @@ class TrainingHistory(LoopListener):
             ]:
                 layers.append(weakref.ref(module))
         loose = [compat.weak_tensor(weight) for weight in unplaced.values() if _is_dense(weight)]
+        kind = "the script" if isinstance(optimizer, HandUpdate) else type(optimizer).__name__
         new = self._by_optimizer[optimizer] = Trained(
-            weakref.ref(optimizer), type(optimizer).__name__, len(optimizer.param_groups), layers, loose
+            weakref.ref(optimizer), kind, len(optimizer.param_groups), layers, loose
         )
         with self._lock:
             self._forgotten_step = self.last_step_of_dropped_model()

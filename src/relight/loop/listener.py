@@ -72,8 +72,11 @@ class LoopListener:
     def on_pass_end(self) -> None:
         """A DataLoader has run out of batches."""
 
+    def on_any_backward(self) -> None:
+        """A backward pass is about to run, whether or not anything is trained."""
+
     def on_backward(self, outputs: Sequence[Tensor]) -> None:
-        """A backward pass from `outputs` is about to run."""
+        """A backward pass from `outputs` is about to run, and there is an optimizer."""
 
     def on_before_update(self, step: int) -> None:
         """The gate is about to check an update, and the weights may change from here on."""

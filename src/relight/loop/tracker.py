@@ -49,6 +49,8 @@ class LoopTracker:
         self._steps = StepCounter(record_step)
         self._listeners: dict[object, list[tuple[Callable[..., None], WarnOnce]]] = {event: [] for event in _EVENTS}
         self._check: Callable[[Update], Verdict] = lambda _: Verdict(skip=False, loss=math.nan)
+        self.notice_update: Callable[[], None] = lambda: None
+        self._has_uncounted_update: Callable[[], bool] = lambda: False
         self._passes: list[BackwardPass] = []
         self._loss = math.nan
         self._first_forward_node = 0
@@ -62,6 +64,10 @@ class LoopTracker:
         """Have `check` decide on each update. It raises to stop the run."""
         self._check = check
 
+    def set_unannounced_updates(self, notice: Callable[[], None], has_come: Callable[[], bool]) -> None:
+        """Have `notice` look for an update by hand wherever one may have come. `has_come` only tells, and may sync."""
+        self.notice_update, self._has_uncounted_update = notice, has_come
+
     def add_listeners(self, *listeners: LoopListener) -> None:
         """Have each listener told of the events that it overrides. Calling the others too would slow every step."""
         for listener, event in itertools.product(listeners, _EVENTS):
@@ -72,6 +78,15 @@ class LoopTracker:
     def step(self) -> int:
         """The number of steps passed, skipped ones included."""
         return self._steps.count
+
+    def steps_by_now(self) -> int:
+        """Return the number of steps, with an update by hand that has yet to be counted. For an incident."""
+        return self.step + self._has_uncounted_update()
+
+    @property
+    def pending_passes(self) -> int:
+        """The number of backward passes whose gradients await an update."""
+        return len(self._passes)
 
     def set_step(self, step: int) -> None:
         """Count on from `step`, as after a resume. Nothing else moves the count from outside."""
@@ -124,6 +139,7 @@ class LoopTracker:
     def begin_batch(self, *, may_save: bool = False) -> bool:
         """Note that the script asks for a batch, and return whether it does so with no gradients pending."""
         self.leave_update()
+        compat.unobserved(self.notice_update)
         self._steps.note_batch()
         self._notice_zeroed_gradients()
         if idle := self.phase is StepPhase.IDLE:
@@ -165,6 +181,8 @@ class LoopTracker:
 
     def begin_backward(self, outputs: Sequence[Tensor], *, by_hand: bool) -> None:
         """Note a backward pass and its losses, and enter GRADS_PENDING."""
+        self.notice_update()
+        self._tell(LoopListener.on_any_backward)
         if not self.models.any_optimizer():
             self._backward_without_optimizer = True
             return
@@ -247,6 +265,7 @@ class LoopTracker:
     def end_cell(self, *, keep_batch: bool) -> None:
         """Let go of the script's data, but for a batch that awaits training if `keep_batch`."""
         self.leave_update()
+        self.notice_update()
         self._notice_zeroed_gradients()
         self.batches.forget(keep_untrained=keep_batch)
         self._tell(LoopListener.on_cell_end)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from relight.record.launchers import is_launcher
 from relight.record.policy import Policy
 from relight.record.rank_info import RankInfo
 from relight.util.entrypoints import TRAINER
@@ -24,13 +25,16 @@ _MAX_SCRIPT_BYTES = 16 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Program:
-    """The script or module that a run executes, with its arguments."""
+    """The script, module or command that a run executes, with its arguments."""
 
     name: str
     is_module: bool = False
     arguments: Sequence[str] = ()
     cwd: str | None = None
     nproc: int | None = None
+    is_command: bool = False  # any program, which relight starts as it is
+    interpreter: Sequence[str] = ()  # the words that were typed before a script, such as `python -u`
+    python: str | None = None  # the path of the script's interpreter, if that is not relight's own
 
     def to_record(self) -> dict[str, Any]:
         """Return the fields of the `start` event, without the arguments that look like credentials."""
@@ -39,24 +43,38 @@ class Program:
 
     @classmethod
     def from_record(cls, fields: dict[str, Any]) -> "Program":
-        return from_json(cls, {**fields, "name": fields["program"]})
+        return from_json(cls, {"interpreter": [], **fields, "name": fields["program"]})
 
     @property
     def identity(self) -> str:
         """What is the same in all runs of one script, however its path was typed."""
-        return self.name if self.is_module or self.cwd is None else os.path.realpath(os.path.join(self.cwd, self.name))
+        return os.path.realpath(os.path.join(self.cwd or "", self.name)) if self.is_script else self.name
+
+    @property
+    def is_script(self) -> bool:
+        return not (self.is_module or self.is_command or self.cwd is None)
+
+    @property
+    def words(self) -> list[str]:
+        """What follows the options of `relight run`."""
+        return [*self.interpreter, *(["-m"] if self.is_module else []), self.name, *self.arguments]
+
+    @property
+    def title(self) -> str:
+        """The name for a run folder: a launcher's or a shell's run goes by the script that it is given."""
+        scripts = (word for word in self.arguments if word.endswith((".py", ".sh")) and not word.startswith("-"))
+        return next(scripts, self.name) if self.is_command or is_launcher(self.name) else self.name
 
     def checksum(self) -> int | None:
         """Return the CRC-32 of the script's file, or None if it has none."""
         with suppress(OSError), open_to_read(Path(self.identity), _MAX_SCRIPT_BYTES) as file:
-            return None if self.is_module or self.cwd is None else zlib.crc32(file.read())
+            return zlib.crc32(file.read()) if self.is_script else None
         return None
 
     def command_with(self, *options: str) -> str:
         """Return the `relight run` command with these options, for the user to copy."""
         ranks = ["--nproc", str(self.nproc)] if self.nproc else []
-        target = ["-m", self.name] if self.is_module else [self.name]
-        return f"relight run {shlex.join([*ranks, *options, *target, *without_secrets(self.arguments)])}"
+        return f"relight run {shlex.join([*ranks, *options, *without_secrets(self.words)])}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +99,17 @@ class RunConfig:
 
     def command(self) -> list[str]:
         """Return the command that starts the trainer."""
-        unbuffered = ["-u"] if self.rank_info else []  # as torchrun has it
-        return [sys.executable, *unbuffered, str(TRAINER), *self.arguments()]
+        if self.program.is_command:
+            return self.program.words
+        options = [*self.program.interpreter[1:], *(["-u"] if self.rank_info else [])]  # as torchrun has it
+        return [self.program.python or sys.executable, *options, str(TRAINER), *self.arguments()]
 
     def arguments(self) -> list[str]:
         """Return the config as command-line words, which `from_arguments` reads back."""
         settings = {**vars(self), "rank_info": self.rank_info and vars(self.rank_info)}
-        settings["program"] = {"is_module": self.program.is_module, "nproc": self.program.nproc}
+        settings["program"] = {
+            name: value for name, value in vars(self.program).items() if name not in ("name", "arguments", "cwd")
+        }
         return [json.dumps(settings), self.program.name, *self.program.arguments]
 
     @classmethod

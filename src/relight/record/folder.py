@@ -16,6 +16,7 @@ from relight.util.files import display_path, read_versioned_json, replace_file, 
 
 FORMAT = 1
 RUNS = Path("relight-runs")
+OWN_PLACE = "."  # of the training that is kept in the run folder itself
 
 
 class _PathInFolder:
@@ -46,6 +47,8 @@ class RunFolder:
     forwarding = _PathInFolder("moved-to")
     start_lock = _PathInFolder(".starting")
     stack_request = _PathInFolder("ranks/ask")
+    stop_request = _PathInFolder("ranks/stop")
+    trainings = _PathInFolder("trainings")
 
     def step_record(self, rank: int) -> Path:
         return self.path / f"steps-{rank}.bin"
@@ -74,6 +77,10 @@ class RunFolder:
     def followed(self) -> "RunFolder":
         """Return the folder that the script chose for itself with `dir=`, or else this one."""
         return RunFolder(self.forwarding.resolve()) if self.forwarding.is_dir() else self
+
+    def of_training(self, place: str) -> "RunFolder":
+        """Return the folder of one of the command's trainings. `place` is as the event log has it."""
+        return RunFolder(self.path / place)
 
     def write_header(self) -> None:
         """Make the folder, and mark it as a run. Raises FileExistsError if it is one already."""
@@ -109,7 +116,7 @@ class RunFolder:
     @classmethod
     def create_numbered(cls, parent: Path, program: str) -> "RunFolder":
         """Make the next of `parent/train-1`, `parent/train-2`, ... Runs that start together get different ones."""
-        name = re.sub(r"[^\w.-]+", "_", Path(program).name.removesuffix(".py")).strip("._-")[:80] or "run"
+        name = re.sub(r"[^\w.-]+", "_", re.sub(r"\.(py|sh)$", "", Path(program).name)).strip("._-")[:80] or "run"
         make_folder_of_runs(parent)
         matches = (re.fullmatch(rf"{re.escape(name)}-([0-9]+)", child.name) for child in parent.iterdir())
         number = max((int(match[1]) for match in matches if match), default=0)

@@ -32,16 +32,20 @@ def start_or_join(program: Program, path: Path | None, rank_info: RankInfo | Non
                 path.mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(locked_folder(path or RUNS, WRITER_WAIT_OF_NEW_RUN_S))
         folder, run_state = _find_run(rank_info, path)
-        if folder is None:
-            folder = start_run(program, path).folder
-        elif run_state.group and run_state.group.attempt < rank_info.attempt:
-            wait_for_writers(folder, run_state)
-            remove_unfinished(folder)
-            EventWriter(folder).restarted(None)
-        if not run_state.group or run_state.group.attempt < rank_info.attempt:
-            EventWriter(folder).group_started(rank_info.launch, rank_info.attempt, rank_info.size, supervised=False)
-        events = EventWriter(folder, rank_info)
-        events.joined(ProcessId.current())
+        return join_group(folder or start_run(program, path).folder, run_state, rank_info, supervised=False)
+
+
+def join_group(folder: RunFolder, run_state: RunState, rank_info: RankInfo, *, supervised: bool) -> EventWriter:
+    """Record this rank, and the start of its attempt if it is the first to come. The caller keeps other ranks out."""
+    is_restart = run_state.group is not None and run_state.group.attempt < rank_info.attempt
+    if is_restart:
+        wait_for_writers(folder, run_state)
+        remove_unfinished(folder)
+        EventWriter(folder).restarted(None)
+    if is_restart or not run_state.group:
+        EventWriter(folder).group_started(rank_info.launch, rank_info.attempt, rank_info.size, supervised=supervised)
+    events = EventWriter(folder, rank_info)
+    events.joined(ProcessId.current())
     return events
 
 

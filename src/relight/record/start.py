@@ -25,7 +25,7 @@ def start_run(program: Program, path: Path | None) -> EventWriter:
 
     Raises RecordError, having changed nothing, if the named folder cannot be used.
     """
-    with _named_folder(path) if path else nullcontext(_default_folder(program.name)) as folder:
+    with _named_folder(path) if path else nullcontext(_default_folder(program.title)) as folder:
         events = EventWriter(folder)
         events.started(program)
     return events

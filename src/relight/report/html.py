@@ -13,7 +13,8 @@ from relight.incidents.incident import Incident
 from relight.record.metrics import latest_figures
 from relight.report.plot import steps_svgs
 from relight.report.report import Report
-from relight.report.text import incident_line, incident_text, saved_lines, status_line
+from relight.report.text import gap_lines, incident_line, incident_text, saved_lines, status_line
+from relight.report.trainings import training_lines
 from relight.util.files import read_tail
 from relight.util.format import format_bytes
 from relight.util.secrets import known_secrets, scrubbed
@@ -26,7 +27,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def report_html(report: Report) -> str:
-    run_state = report.run_state
+    lead = report.lead
+    run_state = lead.run_state
     in_full, in_brief = _divided(report.stops_first)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["format_bytes"] = format_bytes
@@ -38,9 +40,12 @@ def report_html(report: Report) -> str:
         in_full=[_card(incident, run_state.ranks) for incident in in_full],
         in_brief=[incident_line(incident, run_state.ranks) for incident in in_brief[:_MAX_IN_BRIEF]],
         left_out=max(0, len(in_brief) - _MAX_IN_BRIEF),
-        saved=saved_lines(report),
-        charts=steps_svgs(report.folder),
-        ranks=latest_figures(report.folder),
+        saved=[
+            *(map(training_lines, report.trainings) if report.trainings else saved_lines(report)),
+            *gap_lines(report),
+        ],
+        charts=steps_svgs(lead.folder),
+        ranks=latest_figures(lead.folder),
         log=_end_of_log(report.folder.output),
     )
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", page)

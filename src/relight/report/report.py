@@ -1,16 +1,20 @@
 """What a run folder says, gathered once for every view."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relight.incidents.incident import Incident
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, list_checkpoints
-from relight.record.events.reader import RunState, read_run_state
+from relight.record.events.reader import RunState, read_run_state, trainings_in
+from relight.record.events.trainings import Gap
 from relight.record.folder import RunFolder
 from relight.util.files import display_path
 from relight.util.timeouts import WRITER_WAIT_OF_REPORT_S
 
 FORMAT = 1
+_NO_TRAINING = Gap("The training", "none was seen: no optimizer has stepped, and no weights were updated by hand")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +26,20 @@ class Report:
     run_state: RunState
     checkpoint: Checkpoint | None
     damaged_checkpoints: list[str]
+    trainings: Sequence["Report"] = ()  # those under the command, unless there is just one, in the run folder itself
 
     @classmethod
     def of(cls, folder: RunFolder) -> "Report":
+        whole = cls._of_folder(folder)
+        if (folders := trainings_in(folder, whole.run_state)) in ([], [folder]):
+            return whole
+        own = replace(whole, status=whole.run_state.training_outcome or whole.status)
+        trainings = [own if other == folder else cls._of_folder(other) for other in folders]
+        has_failed = whole.status == "finished" and any(training.status == "failed" for training in trainings)
+        return replace(whole, trainings=trainings, status="failed" if has_failed else whole.status)
+
+    @classmethod
+    def _of_folder(cls, folder: RunFolder) -> "Report":
         run_state = read_run_state(folder)
         status: str = run_state.outcome or ("running" if run_state.live or _still_saving(run_state) else "failed")
         if run_state.queued:
@@ -42,22 +57,70 @@ class Report:
         )
 
     @property
+    def lead(self) -> "Report":
+        """The training that matters most: the first to fail, or else the last that is unfinished, or else the last."""
+        if failed := [training for training in self.trainings if training.status == "failed"]:
+            return min(failed, key=lambda training: training.run_state.stopped_at or math.inf)
+        return max(reversed(self.trainings), key=lambda training: training.status != "finished", default=self)
+
+    @property
+    def parts(self) -> list["Report"]:
+        """The reports of all folders of the run, each once."""
+        is_listed = any(training.folder == self.folder for training in self.trainings)
+        return [*self.trainings, *([] if is_listed else [replace(self, trainings=())])]
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Those of all trainings, beginning with the lead's."""
+        parts = sorted(self.parts, key=lambda part: part.folder != self.lead.folder)
+        return [incident for part in parts for incident in part.run_state.incidents]
+
+    @property
     def stops_first(self) -> list[Incident]:
         """Every incident, in the order in which a reader wants them."""
-        return sorted(self.run_state.incidents, key=lambda incident: incident.action != "stopped")
+        return sorted(self.incidents, key=lambda incident: incident.action != "stopped")
+
+    @property
+    def has_seen_training(self) -> bool:
+        return any(part.run_state.steps or part.checkpoint for part in self.parts)
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return list(dict.fromkeys(gap for part in self.parts for gap in part.run_state.trainings.gaps))
 
     def to_json(self) -> dict[str, Any]:
+        lead = self.lead
         return {
             "format": FORMAT,
             "status": self.status,
-            "steps": self.run_state.steps,
-            "restarts": self.run_state.restarts,
-            "checkpoint": self.checkpoint and _checkpoint_json(self.checkpoint),
-            "incidents": [incident.to_json() for incident in self.run_state.incidents],
-            "notes": self.run_state.notes,
+            "steps": lead.run_state.steps,
+            "restarts": lead.run_state.restarts,
+            "checkpoint": lead.checkpoint and _checkpoint_json(lead.checkpoint),
+            "incidents": [incident.to_json() for incident in self.incidents],
+            "notes": [note for part in self.parts for note in part.run_state.notes],
             "dir": display_path(self.folder.path),
             "exit_code": self.run_state.exit_code,
+            "protection": self._protection_json(),
+            "trainings": [each._training_json() for each in self.trainings or [self] * self.has_seen_training],
         }
+
+    def _training_json(self) -> dict[str, Any]:
+        return {
+            "dir": display_path(self.folder.path),
+            "program": self.run_state.script and self.run_state.script.name,
+            "status": self.run_state.training_outcome or self.status,
+            "steps": self.run_state.steps,
+            "ranks": self.run_state.ranks,
+            "checkpoint": self.checkpoint and _checkpoint_json(self.checkpoint),
+            "incidents": [incident.to_json() for incident in self.run_state.incidents],
+        }
+
+    def _protection_json(self) -> dict[str, Any]:
+        has_snapshots = any(part.run_state.device or part.checkpoint for part in self.parts)
+        covered = ["guard", "gate", "rescue", *["snapshots"] * has_snapshots] if self.has_seen_training else []
+        gaps = self.gaps or ([] if self.has_seen_training else [_NO_TRAINING])
+        not_covered = [{"what": gap.what, "why": gap.why} for gap in gaps]
+        return {"training_seen": self.has_seen_training, "covered": covered, "not_covered": not_covered}
 
 
 def _still_saving(run_state: RunState) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from collections import Counter
+from collections.abc import Callable
 
 from relight.incidents.advice import RunContext
 from relight.incidents.incident import Incident
@@ -19,7 +20,7 @@ _MAX_WARNINGS_RECORDED = 1000
 class Reporter:
     """Takes every incident of a training process: selects its advice, adds the rank, records it and prints it."""
 
-    def __init__(self, events: EventWriter, context: RunContext) -> None:
+    def __init__(self, events: EventWriter, context: Callable[[], RunContext]) -> None:
         self._events, self._context = events, context
         self._actions: Counter[str] = Counter()
         self._kinds_explained: set[tuple[object, ...]] = set()
@@ -29,7 +30,7 @@ class Reporter:
         """Return the incident as the user is to see it: with the advice that applies here, and with this rank."""
         is_own = self._events.rank_info and incident.rank is not None and not incident.from_peer
         rank = self._events.rank if is_own else incident.rank
-        return dataclasses.replace(incident, advice=self._context.select(incident.advice), rank=rank)
+        return dataclasses.replace(incident, advice=self._context().select(incident.advice), rank=rank)
 
     def report(self, incident: Incident) -> Incident:
         """Record an incident, and return it completed. A stop is not printed here: its exception tells the user."""

@@ -98,6 +98,7 @@ def ending_text(incidents: Sequence[Incident], saved: str, ranks: int = 1) -> st
 
 
 def report_text(report: Report) -> str:
+    """Return the report of one folder. report/trainings.py puts those of a command's trainings together."""
     ordered, ranks = report.stops_first, report.run_state.ranks
     in_full, in_brief = ordered[:_MAX_IN_FULL], ordered[_MAX_IN_FULL:]
     brief = [incident_line(incident, ranks) for incident in in_brief[:_MAX_IN_BRIEF]]
@@ -108,7 +109,7 @@ def report_text(report: Report) -> str:
         status_line(report),
         *(incident_text(incident, ranks) for incident in in_full),
         "\n".join(brief),
-        "\n".join(report.run_state.notes),
+        "\n".join([*report.run_state.notes, *gap_lines(report)]),
         "\n".join(filter(None, closing)),
     ]
     return "\n\n".join(filter(None, paragraphs))
@@ -119,6 +120,11 @@ def status_line(report: Report) -> str:
     line = f"{display_path(report.folder.path)}: {run_state.program.name if run_state.program else 'the run'} "
     verbs = {"queued": "is queued", "running": "is running", "interrupted": "was interrupted"}
     line += verbs.get(report.status, report.status)
+    if report.trainings:
+        return f"{line} ({counted(len(report.trainings), 'training')})"
+    if not (report.has_seen_training or run_state.incidents or report.status == "queued"):
+        code = f" with exit code {run_state.exit_code}" if (run_state.exit_code or 0) > 0 else ""
+        return f"{line}{code}, and no training {'has been seen yet' if report.status == 'running' else 'was seen'}"
     if run_state.steps is not None:
         line += f" after {counted(run_state.steps, 'step')}"
     actions = Counter(incident.action for incident in run_state.incidents)
@@ -132,6 +138,10 @@ def status_line(report: Report) -> str:
         "" if actions else "no incidents",
     ]
     return f"{line} ({', '.join(filter(None, facts))})" if any(facts) else line
+
+
+def gap_lines(report: Report) -> list[str]:
+    return [f"Not covered: {gap.what}: {gap.why}." for gap in report.gaps]
 
 
 def saved_lines(report: Report) -> list[str]:

@@ -5,19 +5,28 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from relight.record.config import Program, RunConfig
+from relight.record.command import Command
+from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
+from relight.record.launchers import TORCHRUN
 from relight.record.policy import Policy, check_policy
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
+from relight.runtime.descendant import follow
+from relight.runtime.own_program import own_program
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.replay_mode import ReplayMode
 from relight.runtime.script_mode import ScriptMode
 
 
-def activate(events: EventWriter, config: RunConfig, ask_for_standby: Callable[[], None] | None = None) -> ScriptMode:
+def activate(
+    events: EventWriter,
+    config: RunConfig,
+    ask_for_standby: Callable[[], None] | None = None,
+    command: Command | None = None,
+) -> ScriptMode:
     """Protect this process as a script. The hooks on torch follow as soon as it is imported."""
-    mode = (ReplayMode if config.replay_of else ScriptMode)(events, config, ask_for_standby)
+    mode = (ReplayMode if config.replay_of else ScriptMode)(events, config, ask_for_standby, command)
     mode.process.start()
     return mode
 
@@ -28,15 +37,19 @@ def protect_this_process(
     """Switch protection on from inside the script, or change its settings if it is on already."""
     check_policy(policy)
     path = None if folder is None else Path(folder)
-    if ProtectedProcess.active is None:
+    if follow() is None:
         _load_extension_in_ipython()
     if ProtectedProcess.active and for_run:
         ProtectedProcess.active.mode.before_run()
     process = ProtectedProcess.active
     if process is None:
         process = _activate_without_supervisor(path)
-    elif path is not None:
-        process.move_to(path)
+    else:
+        process.mode.wake()
+        if path is not None:
+            process.move_to(path)
+    if for_run:
+        process.take_place()
     if policy is not None:
         process.set_policy(policy)
     return process
@@ -65,14 +78,4 @@ def _own_rank_info() -> RankInfo | None:
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return RankInfo.of_rank(dist.get_rank(), dist.get_world_size())
-    return RankInfo.of_environment()
-
-
-def own_program() -> Program:
-    """Return the script or module that plain python is running."""
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    if not hasattr(sys.modules["__main__"], "__file__"):
-        notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
-        return Program(name=notebook if notebook.endswith(".ipynb") else "python")
-    name = spec.name.removesuffix(".__main__") if spec and spec.name != "__main__" else None
-    return Program(name=name or sys.argv[0], is_module=bool(name), arguments=sys.argv[1:], cwd=os.getcwd())
+    return RankInfo.given_by(TORCHRUN)

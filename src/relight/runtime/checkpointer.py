@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from relight.guard.gate.weight_check import WeightCheck
+from relight.incidents.incident import Outcome
 from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
@@ -18,7 +19,7 @@ from relight.record.checkpoint.persist import finalize_checkpoints, persist, pru
 from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints
 from relight.record.checkpoint.shards import RankPart
 from relight.record.config import RunConfig
-from relight.record.events.writer import EventWriter
+from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
 from relight.runtime.resume import newest_resumable
@@ -36,6 +37,7 @@ from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.files import display_path
+from relight.util.gaps import note_gap
 
 _SLOW_TO_WRITE_BYTES = 1 << 30
 _MAX_FAILURES_SAID = 5
@@ -271,16 +273,23 @@ class Checkpointer(LoopListener):
 
     # The end
 
-    def finalize(self, record_end: Callable[[], None], *, in_step: bool) -> SaveResult:
-        """Do the last writing in this process. What is kept depends on the outcome, which `record_end` records."""
+    def finalize(self, outcome: Outcome, *, in_step: bool) -> SaveResult:
+        """Record the end and do the last writing in this process. What is kept depends on the outcome.
+
+        A followed trainer's writer lives on. It learns the exit code, and keeps the state until the command is done.
+        """
+        is_followed = self._events.role is Role.FOLLOWED
         with suppress(Exception):
+            if is_followed and outcome == "finished" and self._lacks_last_step():
+                self.snapshot(self.discovered.for_snapshot)
             self._snapshotter.wait()
-        if self._events.rank_info is None:
+        if self._events.rank_info is None and not is_followed:
             self._writer.stop()
-        record_end()
+        self._events.ended(outcome, None)
         result = finalize_checkpoints(self._memory, self._events, in_step=in_step)
-        with self._memory.all_held():  # A rank's writer may be joining the parts of all.
-            self._writer.stop()
+        if not is_followed:
+            with self._memory.all_held():  # A rank's writer may be joining the parts of all.
+                self._writer.stop()
         return result
 
     def close(self, *, device_is_lost: bool = False) -> None:
@@ -288,6 +297,13 @@ class Checkpointer(LoopListener):
         self._writer.stop()
         if not device_is_lost:
             self._snapshotter.close()
+
+    def _lacks_last_step(self) -> bool:
+        """Return whether one more snapshot would have the weights that the training has ended with."""
+        last_step = self.schedule.last_step or 0
+        is_cheap = self.provider.automatic and self._snapshotter.has_slots and not self._left_to_rank_0
+        is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or self.schedule.in_parts)
+        return is_cheap and is_whole and last_step != self._loop.step
 
     def _own_share(self, state: State, moment: str | None) -> tuple[State, RankPart | None]:
         part = part_of(state.objects, self._events.rank_info, moment)
@@ -330,6 +346,7 @@ class Checkpointer(LoopListener):
         for failure in failures:
             if failure not in self._said_failures and len(self._said_failures) < _MAX_FAILURES_SAID:
                 self._said_failures.add(failure)
+                note_gap("A part of the state", failure)
                 say(f"relight: {failure} Snapshots go on without it.")
 
     def _write_snapshot(self, state: State, exact: bool, part: RankPart | None) -> None:

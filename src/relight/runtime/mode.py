@@ -20,6 +20,9 @@ class Mode:
         """Return whether to go on, now that torch has been imported."""
         return True
 
+    def wake(self) -> None:
+        """The script asks for protection, which so far may have been waiting for a sign of training."""
+
     def on_protected(self, training: "Training") -> None:
         """The hooks on torch are in place."""
 
@@ -39,6 +42,9 @@ class Mode:
     def is_own_fork(self) -> bool:
         """Return whether the child that has just been forked is to stay protected."""
         return False
+
+    def on_fork(self) -> None:
+        """This is a forked child that is no loader's worker. It has dropped its parent's protection."""
 
     def takes_failure(self, incidents: list[Incident]) -> bool:
         """Return whether the mode deals with an uncaught error itself, so that nothing is recorded or saved."""

@@ -96,7 +96,7 @@ def mention_unfinished(program: Program, own: RunFolder) -> None:
     with suppress(RecordError):
         for run in [other for other in runs_at(own.path.parent)[:_MAX_RUNS_LOOKED_AT] if other != own]:
             run_state = read_run_state(run)
-            if run_state.program and run_state.program.name == program.name and not run_state.live:
+            if run_state.script and run_state.script.name == program.name and not run_state.live:
                 steps = [saved.step for saved in list_checkpoints(run)[0] if saved.resumable]
                 if run_state.outcome != "finished" and steps and steps[0]:
                     where = shlex.quote(display_path(run.path))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from relight.loop.data.batches import loop_line
+from relight.loop.hand_update import HandUpdate
 from relight.microbatch.backward import MicroBatcher
 from relight.microbatch.passes import Weight
 from relight.microbatch.report import SplitReport
@@ -67,8 +68,9 @@ class Run:
         if distributed.world_size() > 1 and self._events.rank_info is None:
             raise RuntimeError(
                 "this process was started alone and has since joined other ranks, which would each resume by "
-                "themselves. Start them all with `relight run --nproc N` or torchrun."
+                "themselves. Put `relight run` in front of the command."
             )
+        training.threads.current().by_hand.take_back_steps()
         self._state = DeclaredState(declared, self._at_finish, self._loop, training.history)
         self._settings = settings_of(self._objects)  # as the script has set them at the run's first start
         self._position = DataPosition(list(filter(is_generator, self._objects.values())))
@@ -199,7 +201,7 @@ class Run:
             position.note_batch(cursor)
             if position.batches_so_far - 1 not in self._dropped:
                 yield data
-                if not loop.models.any_optimizer():  # The script updates its weights by hand.
+                if all(isinstance(optimizer, HandUpdate) for optimizer in loop.models.optimizers):
                     loop.set_step(self.step + 1)
             elif idle and position.batches_so_far - 1 == self.step:  # It would have been a step by itself.
                 loop.set_step(self.step + 1)

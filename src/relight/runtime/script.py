@@ -10,12 +10,14 @@ from collections.abc import Collection
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from pathlib import Path
 
+from relight.record.command import Command
 from relight.record.config import Program, RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.runtime.bootstrap import activate
 from relight.runtime.standby import StandbySocket
 from relight.supervisor.leftovers import hide_mark
+from relight.util.descriptors import mark_as_followed
 from relight.util.import_hooks import SLOW_MODULES, import_without_gc
 from relight.util.process import ProcessId
 from relight.util.shadowing import forget_shadowed
@@ -24,6 +26,7 @@ from relight.util.shadowing import forget_shadowed
 def main(loaded_by_python: Collection[str]) -> None:
     """Protect this process, and run the script that the command line names."""
     hide_mark()
+    mark_as_followed()
     for name in SLOW_MODULES:
         import_without_gc(name)
     config = RunConfig.from_arguments(sys.argv[1:], os.getcwd())
@@ -34,7 +37,7 @@ def main(loaded_by_python: Collection[str]) -> None:
         standby.note_imports()
     events = EventWriter(RunFolder.at(config.folder), config.rank_info)
     events.joined(ProcessId.current())
-    mode = activate(events, config, standby.ask_for_standby if standby else None)
+    mode = activate(events, config, standby.ask_for_standby if standby else None, Command.inherited())
     try:
         _run(config.program, loaded_by_python)
     except SystemExit as leaving:
@@ -51,7 +54,7 @@ def _run(program: Program, loaded_by_python: Collection[str]) -> None:
     script = types.ModuleType("__main__")
     vars(script).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.modules["__main__"] = script
-    sys.orig_argv[1:] = [*(["-m"] if program.is_module else []), program.name, *program.arguments]
+    sys.orig_argv[1:] = program.words[bool(program.interpreter) :]
     sys.argv[:] = ["-m" if program.is_module else program.name, *program.arguments]
     path = os.path.join(os.getcwd(), program.name)
     # What the interpreter calls for -m. The public run_module takes `__main__` away again before threads have ended.
@@ -69,6 +72,6 @@ def _run(program: Program, loaded_by_python: Collection[str]) -> None:
 
 
 def _import_from(folder: str, loaded_by_python: Collection[str]) -> None:
-    if not getattr(sys.flags, "safe_path", False):
+    if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
         sys.path.insert(0, folder)
         forget_shadowed(loaded_by_python)

@@ -1,6 +1,7 @@
 """The hooks through which relight learns how a script ends. Imports no torch."""
 
 import ctypes
+import importlib
 import signal
 import threading
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.runtime.mode import Mode
@@ -27,11 +29,16 @@ class ScriptMode(Mode):
     """Turns an uncaught error, an exit code and the end of the interpreter into a shutdown."""
 
     def __init__(
-        self, events: EventWriter, config: RunConfig, ask_for_standby: Callable[[], None] | None = None
+        self,
+        events: EventWriter,
+        config: RunConfig,
+        ask_for_standby: Callable[[], None] | None = None,
+        command: Command | None = None,
     ) -> None:
-        self.process = ProtectedProcess(events, config, self)
+        self.process = ProtectedProcess(events, config, self, command)
+        self.fails_on_exit = False  # The script has ended well, and its last checks have not.
         self._ask_for_standby = ask_for_standby
-        self._exit_code: object = None
+        self._leaving: SystemExit | None = None
 
     def take_excepthook(self) -> None:
         Patch.EXCEPTHOOK.install(self.process.hooks, self._around_excepthook)
@@ -59,15 +66,20 @@ class ScriptMode(Mode):
         if self._ask_for_standby:
             self._ask_for_standby()
 
+    def on_fork(self) -> None:
+        if self.process.placement:  # By name, since that module builds on this one.
+            ProtectedProcess.active = None
+            importlib.import_module("relight.runtime.descendant").follow(self.process.config.program)
+
     def at_exit(self) -> None:
         shutdown = self.process.shutdown
         if shutdown.outcome is None and (error := uncaught_error()):
             self._fail(error, lambda: None)  # The script's own hook has printed it.
-        if shutdown.outcome is None and self._exit_code not in (0, None):
-            self._fail(SystemExit(self._exit_code))
+        if shutdown.outcome is None and self._leaving:
+            self._fail(self._leaving)
         self._save_if_cut_short(None)
         self._finish()
-        shutdown.close(self.process.training)
+        self.process.end()
 
     def _save_if_cut_short(self, leaving: SystemExit | None) -> None:
         """Save if the script ends with code 0 after it has caught Ctrl-C, a signal to stop, or the gate's error."""
@@ -92,6 +104,7 @@ class ScriptMode(Mode):
             training.finish()
         except Exception as error:
             self._fail(error)
+            self.fails_on_exit = True
             _fail_on_exit()
         else:
             self.process.reporter.sum_up(training.loop.step)
@@ -122,9 +135,14 @@ class ScriptMode(Mode):
         original(failure)
 
     def _around_exit(self, original: Function, code: object = None, /) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._exit_code = code
-        original(code)
+        """Keep the exit with the error that it answers, as in Hydra or `mp.spawn`. Its frames hold the model."""
+        try:
+            original(code)
+        except SystemExit as leaving:
+            if threading.current_thread() is threading.main_thread():
+                is_passed_on = self._leaving is not None and self._leaving.code == code and not leaving.__context__
+                self._leaving = None if code in (0, None) else self._leaving if is_passed_on else leaving
+            raise
 
 
 def _fail_on_exit() -> None:

@@ -2,15 +2,16 @@
 
 import signal
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.checkpoint.manifest import SaveResult
-from relight.record.config import RunConfig
-from relight.record.events.writer import EventWriter
+from relight.record.config import Program
+from relight.record.events.writer import EventWriter, Role
 from relight.report.reporter import Reporter
 from relight.report.text import ending_text, resume_advice, save_result_text
 from relight.runtime.mode import Mode
@@ -55,14 +56,24 @@ class ExitReport:
     message: str = ""
 
 
+class Origin(Protocol):
+    """What the last message depends on. Both may change when the process takes its place under a command."""
+
+    @property
+    def reports_itself(self) -> bool: ...
+    @property
+    def typed_program(self) -> Program: ...
+
+
 class Shutdown:
     """Owns the outcome of the process. `run` deals with a reason to end early, and `close` records the end.
 
     They are two calls because the script's own `finally` blocks, threads and exit handlers run in between.
     """
 
-    def __init__(self, config: RunConfig, events: EventWriter, reporter: Reporter, mode: Mode) -> None:
-        self._config, self._events, self._reporter, self._mode = config, events, reporter, mode
+    def __init__(self, origin: Origin, events: EventWriter, reporter: Reporter, mode: Mode) -> None:
+        self._origin, self._events, self._reporter, self._mode = weakref.proxy(origin), events, reporter, mode
+        self.is_closed = False
         self._reason: ExitReason | None = None
         self.outcome: Outcome | None = None
 
@@ -93,9 +104,12 @@ class Shutdown:
             if why.signal:  # The run would otherwise look like one that has stopped in good order.
                 self._events.not_saved(problem)
             return ExitReport(message=f"relight: {problem}")
-        if not (why.interrupted or why.was_caught) and not all(incident.is_secondary for incident in incidents):
+        is_at_fault = (
+            not all(incident.is_secondary for incident in incidents) and self._events.role is not Role.BYSTANDER
+        )
+        if is_at_fault and not (why.interrupted or why.was_caught):
             abort(self._events)
-        if training is None or why.aborted or not self._config.reports_itself:
+        if training is None or why.aborted or not self._origin.reports_itself:
             return ExitReport(incidents, saved)
         return ExitReport(incidents, saved, self._message(why, incidents, saved, training))
 
@@ -107,14 +121,13 @@ class Shutdown:
     def close(self, training: "Training | None") -> None:
         """Record the end and do the last writing. The supervisor would too, but it may be dead or never have been."""
         outcome = self.outcome = self.outcome or "finished"
-        if training is None:
+        self.is_closed = True
+        if training is None or self._events.role is Role.BYSTANDER:
             self._events.ended(outcome, None)
             return
         request = training.stop.request
         with request.postponed(), workers_may_die():
-            saved = training.checkpointer.finalize(
-                lambda: self._events.ended(outcome, None), in_step=bool(request.agreed)
-            )
+            saved = training.checkpointer.finalize(outcome, in_step=bool(request.agreed))
         if saved.problem:
             say(f"relight: {saved.problem}")
 
@@ -130,6 +143,8 @@ class Shutdown:
         self, why: ExitReason, incidents: list[Incident], training: "Training", stall: "Stall | None"
     ) -> SaveResult:
         loop = training.loop
+        if self._events.role is Role.BYSTANDER:
+            return SaveResult()
         if not (loop.may_have_trained if why.aborted else incidents or why.interrupted or loop.step):
             return SaveResult()
         if stall:
@@ -162,5 +177,5 @@ class Shutdown:
         else:
             return ""  # The traceback has said all there is to say.
         resumable = training.checkpointer.declared and self._mode.advises_resume
-        advice = resume_advice(self._config.program, self._events.folder) if resumable else ""
+        advice = resume_advice(self._origin.typed_program, self._events.folder) if resumable else ""
         return "\n".join(filter(None, [f"relight: {what} at step {training.loop.step}", saved, advice]))

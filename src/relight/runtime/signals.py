@@ -2,9 +2,12 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost more than the call.
 import _thread
+import itertools
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FrameType
@@ -77,7 +80,7 @@ class StopRequest:
     def _note(self, number: int, _frame: object) -> None:
         if signal.getsignal(number) != self._note:  # A later handler has passed the call on, and is in charge.
             return
-        if self._overdue and not self._saving:
+        if (self._overdue or waits_for_work()) and not self._saving:
             self._stop_now(number)
         elif self.number is None:
             self.number = number
@@ -167,6 +170,15 @@ def restore_sigterm(handler: Handler | int | None) -> None:
     """Put back the handler that a framework has replaced with its own."""
     if handler is not None and in_main_thread():
         signal.signal(signal.SIGTERM, handler)
+
+
+def waits_for_work() -> bool:
+    """Return whether this thread is a pool's worker between two tasks. A pool ends those with SIGTERM."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    inner = itertools.takewhile(lambda module: module != "multiprocessing.process", modules)
+    outside = {module for module in inner if not module.startswith("relight.")}
+    return "multiprocessing.pool" in outside and all(module.startswith("multiprocessing.") for module in outside)
 
 
 def in_main_thread() -> bool:

@@ -4,13 +4,14 @@ import _thread
 import contextlib
 import faulthandler
 import json
+import os
 import signal
 import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 from relight.record.heartbeat import Doing, StackSample
@@ -146,3 +147,9 @@ def _doing(frames: Frames) -> tuple[Doing, str | None]:
     if any(code.co_filename.endswith(_COMPILERS) for code in codes):
         return "compiling", called
     return "receiving" if codes and codes[-1].co_filename.endswith(_SOCKETS) else "other", called
+
+
+def switch_on_flight_recorder(torch: ModuleType) -> None:
+    """Have torch record its collectives, as newer releases do anyway. Call it before the first process group."""
+    if hasattr(torch, "Tensor") and torch.__version__ < "2.13" and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")

@@ -18,6 +18,7 @@ from relight.torch_utils.compat import dynamo_skip
 from relight.torch_utils.overrides import takes_closure
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say_once
+from relight.util.gaps import note_gap
 from relight.util.patches import Function
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -81,6 +82,7 @@ class StepHooks(LoopListener):
     def replay(self, run_graph: Callable[[], object], graph: GraphContent) -> None:
         """Run a CUDA graph in which optimizers step. It has their gradients built in, so a skip leaves it out."""
         if graph.has_backward:
+            note_gap("Checking the gradients", "a CUDA graph holds the backward pass and the update")
             say_once(_WHOLE_STEP_IN_A_GRAPH)
         self._gate.begin_step()
         optimizers = graph.optimizers.items()

@@ -10,6 +10,7 @@ from relight.guard.ops.kernels import OpGuard
 from relight.incidents.incident import Incident
 from relight.loop.tracker import LoopTracker
 from relight.record.policy import Policy
+from relight.runtime.by_hand import UpdatesByHand
 from relight.runtime.step_hooks import StepHooks
 from relight.torch_utils import compat
 
@@ -24,6 +25,7 @@ class ThreadTraining:
         self.gate = gate = Gate(policy, loop, self.builder, report)
         self.guard = OpGuard(loop, gate, self.builder)
         self.steps = StepHooks(loop, gate)
+        self.by_hand = UpdatesByHand(loop, gate)
         loop.set_gate(gate.check)
         loop.add_listeners(gate, gate.weights, gate.rollback, self.guard, self.guard.heuristic, self.steps)
 

@@ -1,5 +1,6 @@
 """The hooks and patches on torch, which send each of the script's calls to the training of the calling thread."""
 
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,10 +14,10 @@ from relight.record.checkpoint.room import is_on_same_disk, make_room
 from relight.record.events.writer import EventWriter
 from relight.runtime.graph_hooks import GraphHooks
 from relight.runtime.step_hooks import Arguments
-from relight.runtime.threads import ThreadTraining, TrainingThreads
+from relight.runtime.threads import TrainingThreads
 from relight.runtime.workers import around_process_start
 from relight.state.inventory import size_of
-from relight.torch_utils import compat, cuda, module_compat
+from relight.torch_utils import compat, cuda, distributed, module_compat
 from relight.torch_utils.compat import LoaderIterator, dynamo_skip
 from relight.torch_utils.patching import contained, wrap
 from relight.torch_utils.warn_once import WarnOnce
@@ -28,8 +29,10 @@ _FILE_OVERHEAD_BYTES = 1 << 20
 class TorchHooks(LoopListener):
     """Installs the hooks and patches. No error of relight's own gets from one of them to the script."""
 
-    def __init__(self, threads: TrainingThreads, events: EventWriter, undo: ExitStack) -> None:
-        self._threads, self._events, self._undo = threads, events, undo
+    def __init__(
+        self, threads: TrainingThreads, events: EventWriter, undo: ExitStack, on_rank: Callable[[], None]
+    ) -> None:
+        self._threads, self._events, self._undo, self._on_rank = threads, events, undo, on_rank
         self._graphs, self._follows_groups = GraphHooks(threads), False
         self._warn_once = WarnOnce("Following the optimizer's step")
 
@@ -48,6 +51,7 @@ class TorchHooks(LoopListener):
             Patch.GRAPH_WARMUP: cuda.around_warmup,
             Patch.SAVE: self._around_save,
             Patch.PROCESS_START: around_process_start,
+            Patch.NEW_GROUP: self._around_new_group,
         }
         for patch, around in handlers.items():
             self._wrap(patch, around)
@@ -66,6 +70,11 @@ class TorchHooks(LoopListener):
         original(optimizer, *args, **kwargs)
         compat.unobserved(self._threads.claim().loop.register_optimizer, optimizer)
 
+    def _around_new_group(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if distributed.rank_and_size():
+            self._on_rank()
+
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
         return self._threads.current().loop.batches.around_request(original, iterator)
 
@@ -82,6 +91,7 @@ class TorchHooks(LoopListener):
 
     def _around_save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if training := self._threads.own():
+            compat.unobserved(training.loop.notice_update)
             compat.unobserved(training.gate.before_save)
         content, target, *_ = *args, *kwargs.values(), None, None
         if is_on_same_disk(folder := self._events.folder, target):
@@ -92,17 +102,29 @@ class TorchHooks(LoopListener):
         if compat.in_backward() or self._is_captured_backward():
             return original(*args, **kwargs)
         training = self._threads.claim()
-        _begin_backward(training, args[0] if args else kwargs.get("tensors"), by_hand=False)
+        outputs = _tensors(args[0] if args else kwargs.get("tensors"))
+        compat.unobserved(training.loop.begin_backward, outputs, by_hand=False)
         result = original(*args, **kwargs)
         with compat.no_torch_function():
             training.loop.end_backward()
+        if training.by_hand.may_apply():
+            compat.unobserved(training.by_hand.after_backward, outputs)
         return result
 
     def _around_grad(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         # A thread that only asks for gradients, as for a saliency map, is not taken for one that trains.
-        if not compat.in_backward() and not self._is_captured_backward() and (training := self._threads.own()):
-            _begin_backward(training, args[0] if args else kwargs.get("outputs"), by_hand=True)
-        return original(*args, **kwargs)
+        if compat.in_backward() or self._is_captured_backward() or not (training := self._threads.own()):
+            return original(*args, **kwargs)
+        if training.by_hand.may_apply() and args[1:] and isinstance(args[1], Iterator):  # as `model.parameters()`
+            args = (args[0], tuple(args[1]), *args[2:])
+        outputs = _tensors(args[0] if args else kwargs.get("outputs"))
+        compat.unobserved(training.loop.begin_backward, outputs, by_hand=True)
+        gradients = original(*args, **kwargs)
+        if training.by_hand.may_apply():
+            compat.unobserved(
+                training.by_hand.after_grad, outputs, _tensors(args[1] if args[1:] else kwargs.get("inputs")), gradients
+            )
+        return gradients
 
     def _around_scale(self, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         scaled = original(scaler, *args, **kwargs)
@@ -126,7 +148,8 @@ class TorchHooks(LoopListener):
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         with self._warn_once:
             if not cuda.is_capturing():
-                return self._threads.claim().steps.before_step(optimizer, args, kwargs)
+                (training := self._threads.claim()).by_hand.forget()
+                return training.steps.before_step(optimizer, args, kwargs)
             self._graphs.note_captured_step(optimizer, scaled=False)
         return None
 
@@ -137,6 +160,5 @@ class TorchHooks(LoopListener):
                 self._threads.current().steps.after_step(optimizer)
 
 
-def _begin_backward(training: ThreadTraining, given: object, *, by_hand: bool) -> None:
-    outputs = [item for item in (given if isinstance(given, (list, tuple)) else [given]) if isinstance(item, Tensor)]
-    compat.unobserved(training.loop.begin_backward, outputs, by_hand=by_hand)
+def _tensors(given: object) -> list[Tensor]:
+    return [item for item in (given if isinstance(given, (list, tuple)) else [given]) if isinstance(item, Tensor)]

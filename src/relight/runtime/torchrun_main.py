@@ -19,11 +19,13 @@ from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.supervisor.rank_agent import LAUNCH_VARIABLE
+from relight.util.descriptors import mark_as_followed
 from relight.util.entrypoints import EntryPoint
 from relight.util.signals import PASSED_ON, exit_by_signal
 
 
 def main() -> None:
+    mark_as_followed()
     ranks, nodes, node, master, port, *arguments = sys.argv[1:]
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)  # Before torch starts any thread.
     _thread.start_new_thread(_pass_signals_on, ())

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relight.loop.listener import LoopListener
+from relight.record.events.writer import EventWriter
 from relight.runtime.checkpointer import Checkpointer
 from relight.state.serialize.objects import NamedObject, describe
 from relight.torch_utils.compat import storage_id, version
@@ -16,8 +17,8 @@ from relight.util.console import say
 class UntrackedStateWarning(LoopListener):
     """Compares torch's counts of writes after 1, 2, 4, ... steps, which needs no sync."""
 
-    def __init__(self, checkpointer: Checkpointer, rank: int | None) -> None:
-        self._checkpointer, self._silent = checkpointer, bool(rank)
+    def __init__(self, checkpointer: Checkpointer, events: EventWriter) -> None:
+        self._checkpointer, self._events = checkpointer, events
         self._steps = 0
         self._writes: dict[tuple[int, str], int] = {}
         self._said: set[str] = set()
@@ -42,7 +43,7 @@ class UntrackedStateWarning(LoopListener):
             writes = self._writes[identity, name] = sum(map(version, untracked))
             if writes != before.get((identity, name), writes) and not _held_by(declared, untracked):
                 self._said.add(name)
-                if not self._silent:  # Every rank looks, in case a state_dict() waits for the others.
+                if not self._events.rank:  # Every rank looks, in case a state_dict() waits for the others.
                     say(
                         f"relight: training changes {name}, but relight.Run was not given it, so a resume would not "
                         f"bring it back. Pass it too: relight.Run(..., {name}=...)"

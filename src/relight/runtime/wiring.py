@@ -25,6 +25,7 @@ from relight.report.reporter import Reporter
 from relight.report.text import not_saved_text
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
+from relight.runtime.first_signs import FirstSigns, UnsavedWarning
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
@@ -35,7 +36,6 @@ from relight.runtime.torch_hooks import TorchHooks
 from relight.runtime.untracked_state import UntrackedStateWarning
 from relight.runtime.workers import let_go_of_gpus, tie_worker_to_trainer
 from relight.supervisor.writer import WriterProcess
-from relight.torch_utils import dist_compat
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
@@ -53,43 +53,49 @@ class Training:
         memory: SharedMemory,
         writer: WriterProcess,
         stop_now: Callable[[int], None],
+        on_training: Callable[[], None],
     ) -> None:
         self._undo, self._main_thread = ExitStack(), threading.main_thread().ident
         self._reporter = reporter
-        main = ThreadTraining(LoopTracker(ModelRegistry(), events.stepped), config.policy, reporter.report)
+        loop = LoopTracker(ModelRegistry(), events.stepped)
+        self._first_signs = FirstSigns(loop, on_training)
+        loop.add_listeners(self._first_signs)
+        main = ThreadTraining(loop, config.policy, self._report)
         self.threads = TrainingThreads(main, self._training_of_another_thread)
-        self.loop, self.builder, self.gate = loop, _, gate = main.loop, main.builder, main.gate
+        self.loop, self.builder, self.gate = loop, main.builder, (gate := main.gate)
         self.history = TrainingHistory(loop)
         self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
         self.checkpointer = Checkpointer(loop, self.history, gate.weights, events, memory, writer, config)
         self.batch_notes = BatchNotes(events, memory)
         self.stalled_device = StalledDevice()
         self.stop = StopPoints(loop, self.checkpointer, stop_now)
-        hooks = TorchHooks(self.threads, events, self._undo)
-        self.threads.is_pinned = lambda: self.checkpointer.declared
+        hooks = TorchHooks(self.threads, events, self._undo, on_training)
+        self._unsaved = UnsavedWarning(loop, self.checkpointer, events)
+        self.threads.is_pinned = main.by_hand.is_counted_elsewhere = lambda: self.checkpointer.declared
         gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
         gate.keep_good_state = LastGoodState(self.checkpointer, events).keep
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
         loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)
-        loop.add_listeners(UntrackedStateWarning(self.checkpointer, events.rank), self.stalled_device)
+        loop.add_listeners(UntrackedStateWarning(self.checkpointer, events), self.stalled_device, self._unsaved)
         with ExitStack() as on_error:
             on_error.callback(self.close)
-            self._install(hooks, is_rank=events.rank_info is not None)
+            self._install(hooks)
             on_error.pop_all()
 
     def close(self) -> None:
         """Remove every hook."""
         self._undo.close()
 
-    def close_in_child(self, trainer_pid: int) -> None:
-        """Remove every hook in a forked child, and tie it to the trainer if it is a loader's worker."""
-        # The death signal comes when the thread that forked has ended, so only the main thread's workers can have it.
-        is_worker = current_site().phase == "data" and threading.get_ident() == self._main_thread
+    def close_in_child(self, trainer_pid: int) -> bool:
+        """Remove every hook in a forked child. Return whether it is a loader's worker, which is tied to the trainer."""
+        is_worker = current_site().phase == "data"
         self.close()
-        if is_worker:
+        # The death signal comes when the thread that forked has ended, so only the main thread's workers can have it.
+        if is_worker and threading.get_ident() == self._main_thread:
             tie_worker_to_trainer(trainer_pid)
             let_go_of_gpus()
+        return is_worker
 
     def watch_interruptions(self, memory: SharedMemory) -> None:
         """Keep track of the signals that a script handles itself. A notebook's kernel has its own use for them."""
@@ -104,6 +110,8 @@ class Training:
     @may_sync
     def finish(self) -> None:
         """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
+        self.loop.notice_update()
+        self._unsaved.note_reason()
         self.gate.final_check()
         self.monitor.final_check()
         if declared := self.checkpointer.declared:
@@ -120,7 +128,8 @@ class Training:
         on_cpu = training.guard.last_cpu_error
         if on_cpu and not known and any(map(is_torchscript_error, chain)):
             known = [on_cpu.incident]
-        fault = device_fault()
+        if not (fault := device_fault()) and not device_waits:
+            training.by_hand.count_last_update()
         if chain and not known and not fault and is_out_of_memory(chain[0]):
             known = [self.monitor.explain(chain[0])]
         earlier = (
@@ -134,21 +143,21 @@ class Training:
         unknown = (replace(training.builder.of_exception(error, fault), step=self.loop.step) for error in chain[:1])
         return earlier + (known or list(unknown))
 
+    def _report(self, incident: Incident) -> None:
+        self._first_signs.note()
+        self._reporter.report(incident)
+
     def _training_of_another_thread(self) -> ThreadTraining:
-        training = ThreadTraining(
-            LoopTracker(self.loop.models, lambda _: None), self.gate.policy, self._reporter.report
-        )
+        training = ThreadTraining(LoopTracker(self.loop.models, lambda _: None), self.gate.policy, self._report)
         training.loop.add_listeners(self.history)
         training.gate.keep_good_state = lambda live: not_saved_text("another thread's steps are the ones that count.")
         return training
 
-    def _install(self, hooks: TorchHooks, *, is_rank: bool) -> None:
+    def _install(self, hooks: TorchHooks) -> None:
         hooks.install()
         install_kernels(self._undo, lambda: self.threads.current().guard)
         self._undo.callback(self.monitor.close)
         self._undo.callback(self.stop.request.uninstall)
-        if is_rank:
-            dist_compat.switch_on_flight_recorder()
         if "torch._dynamo" in sys.modules:  # Making an optimizer imports it, so without it there is none to look for.
             for optimizer in instances_of(Optimizer):
                 if "param_groups" in vars(optimizer):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from relight.loop.hand_update import HandUpdate
 from relight.loop.history import TrainingHistory
 from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
@@ -35,6 +36,7 @@ def find_state(loop: LoopTracker, history: TrainingHistory, variables: Variables
     optimizers = sorted(loop.models.optimizers, key=lambda optimizer: optimizer is not leader)
     leading = optimizers[:1] if leader is not None or history.latest is None else []
     models = _models_to_save(loop.models, history, leading, variables)
+    optimizers = [optimizer for optimizer in optimizers if not isinstance(optimizer, HandUpdate)]
     fixed_names = {id(obj): MAIN_MODEL for obj in models[:1]} | {id(obj): _MAIN_OPTIMIZER for obj in optimizers[:1]}
     objects = (*models[:1], *optimizers, *models[1:], *companions_of(optimizers, loop.models, variables))
     if models and id(models[0]) not in variables:  # `restore(model=...)` then means that one, and not a newer model.

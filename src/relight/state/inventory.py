@@ -50,7 +50,7 @@ class State:
         """Whether there is anything to lose. A step on meta or fake tensors is only a rehearsal."""
         optimizers = [named.obj for named in self.objects if isinstance(named.obj, Optimizer)]
         weights = [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
-        return bool(self.objects) and not (
+        return bool(self.objects or self.orphans) and not (
             weights and all(weight.is_meta or compat.is_fake(weight) for weight in weights)
         )
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, is_checkpoint, list_checkpoints, read_checkpoint
 from relight.record.config import Program
-from relight.record.events.reader import RunState, read_run_state, run_state_if_readable
+from relight.record.events.reader import RunState, read_run_state, run_state_if_readable, trainings_in
 from relight.record.folder import RunFolder, runs_at
 from relight.state.changes import Settings, overridden, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
@@ -111,7 +111,8 @@ def _candidates(where: Path | None, program: Program, passed_over: list[str]) ->
     found = []
     if where is not None and is_checkpoint(where):
         found.append(_Candidate(read_checkpoint(where), None))
-    for run in [] if found else runs_at(where):
+    runs = [] if found else runs_at(where)
+    for run in dict.fromkeys(folder for root in runs for folder in (root, *trainings_in(root))):
         whole, problems = list_checkpoints(_once_written(run))
         run_state = run_state_if_readable(run) if whole else RunState()
         found += [_Candidate(checkpoint, _saved_by(checkpoint, run_state)) for checkpoint in whole]
@@ -130,7 +131,7 @@ def _candidates(where: Path | None, program: Program, passed_over: list[str]) ->
 def _saved_by(checkpoint: Checkpoint, run_state: RunState) -> Program | None:
     while run_state.earlier and run_state.started > checkpoint.created:
         run_state = run_state.earlier
-    return run_state.program
+    return run_state.script
 
 
 def _once_written(run: RunFolder) -> RunFolder:

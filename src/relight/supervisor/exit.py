@@ -11,7 +11,7 @@ from relight.incidents.causes.catalogue import CAUSES
 from relight.incidents.incident import Incident, Outcome
 from relight.record.events.reader import RunState
 from relight.record.shm import SharedMemory
-from relight.supervisor.spawn import ExitStatus
+from relight.supervisor.exit_status import ExitStatus
 from relight.util.signals import ORDERS_TO_STOP, REQUESTS_TO_STOP
 
 CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -41,7 +41,7 @@ def explain_death(status: ExitStatus, steps: int | None, batch: dict[str, Any]) 
     if number in CRASHES:
         keys = batch.get("keys") if steps is not None and batch.get("step") == steps else None
         samples = [keys] if isinstance(keys, int) else keys
-        crash = _crash(name, status.outputs[0].tail())
+        crash = _crash(name, status.tail())
         return replace(crash, step=steps, samples=samples, samples_exact=False if samples else None)
     incident = Incident(cause="killed", step=steps, summary=f"The process was ended by {name}.")
     if number != signal.SIGKILL:
@@ -58,14 +58,14 @@ def explain_dead_worker(status: ExitStatus, stop: Incident) -> Incident | None:
     return None
 
 
-def explain_failed_launch(status: ExitStatus, steps: int | None) -> Incident:
-    """Return the incident of a torchrun that has failed although none of its ranks reported a failure."""
+def explain_failed_launch(status: ExitStatus, steps: int | None, program: str = "torchrun") -> Incident:
+    """Return the incident of a command that has failed although no process under it reported a failure."""
     from relight.diagnose.logs.explain import explain_text
 
-    found = explain_text(status.outputs[0].tail())
+    found = explain_text(status.tail())
     how = f"signal {-status.exit_code}" if status.exit_code < 0 else f"exit code {status.exit_code}"
     quoted = [f"> {line}" for line in found.evidence]
-    incident = Incident(cause="killed", step=steps, rank=None, summary=f"torchrun ended with {how}.", details=quoted)
+    incident = Incident(cause="killed", step=steps, rank=None, summary=f"{program} ended with {how}.", details=quoted)
     return replace(incident, cause=found.cause, certain=found.certain, advice=found.advice) if found.cause else incident
 
 

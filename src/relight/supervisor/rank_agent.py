@@ -12,15 +12,16 @@ from relight.incidents.incident import Incident, Outcome
 from relight.record.checkpoint.persist import finalize_checkpoints
 from relight.record.config import RunConfig
 from relight.record.events.ranks import AttemptState
-from relight.record.events.reader import run_state_if_readable
+from relight.record.events.reader import run_state_if_readable, trainings_in
 from relight.record.events.writer import EventWriter, read_steps_passed
 from relight.record.folder import RunFolder
 from relight.record.heartbeat import read_heartbeat
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text
 from relight.supervisor.exit import classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
+from relight.supervisor.exit_status import ExitStatus
 from relight.supervisor.leftovers import inherited_mark
-from relight.supervisor.spawn import ExitStatus, Spawner
+from relight.supervisor.spawn import Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG, abort, is_aborted
 from relight.util.console import say
 from relight.util.process import ProcessId, die_with_parent
@@ -49,6 +50,8 @@ class RankAgent:
         if status.ended_by_watchdog and exit_code == -signal.SIGKILL:
             # With an outcome of its own it had failed by itself, and was stuck on its way out.
             exit_code = 1 if self._group().ranks[rank].outcome else EXIT_CODE_OF_A_HANG
+        if run_state_if_readable(self._events.folder).trainings.leaves_out(rank):
+            return self._end_after_followed(exit_code)
         outcome = self._record_end(status, exit_code)
         if outcome == "failed" and exit_code and not self._group().failed_secondarily(rank):
             abort(self._events)
@@ -57,6 +60,16 @@ class RankAgent:
         if not self._config.reports_itself:
             self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
         finalize_checkpoints(self._memory, self._events)
+        return exit_code
+
+    def _end_after_followed(self, exit_code: int) -> int:
+        """Record the end of a command whose trainers have their own watchdogs, once their writers are done."""
+        for run_state in map(run_state_if_readable, trainings_in(self._events.folder)):
+            if not any(trainer.process.may_be_alive() for trainer in run_state.trainings.trainers.values()):
+                for writer in run_state.writers:  # A batch system ends the step's processes once this one has gone.
+                    writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+        recorded = self._group().ranks[self._events.rank].outcome
+        self._events.ended(classify_exit(exit_code, recorded), exit_code, aborted=is_aborted(self._events))
         return exit_code
 
     def _group(self) -> AttemptState:

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from relight.incidents.incident import Incident
+from relight.record.command import COMMAND_VARIABLE, lending_variables
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, read_run_state
 from relight.record.failed_batch import read_failed_batch
@@ -37,12 +38,13 @@ def replay(folder: RunFolder, program: Program | None = None, timeout_s: float |
     `program` overrides the recorded one, which lacks secret arguments. Raises RecordError or ReplayFailed.
     """
     run_state = read_run_state(folder)
-    program = program or run_state.program
+    trainer = run_state.trainings.trainers.get(0)
+    program = program or (run_state.script if trainer and trainer.followed else run_state.program)
     if incident_to_replay(run_state) is None:
         raise RecordError(f"{display_path(folder.path)} has no incident to replay")
     if run_state.group:
         raise RecordError(f"{display_path(folder.path)} was a run of several ranks, and a replay is one process")
-    if program is None or program.cwd is None:
+    if program is None or program.cwd is None or program.is_command or (trainer and not trainer.can_replay):
         raise RecordError(f"{display_path(folder.path)} was not made by a script, so there is nothing to run again")
     if not os.path.exists(program.cwd if program.is_module else os.path.join(program.cwd, program.name)):
         raise RecordError(f"cannot replay: {program.name} is no longer in {program.cwd}")
@@ -88,11 +90,12 @@ def did_not_come_back(folder: RunFolder) -> Incident:
 
 
 def _run_script(config: RunConfig, log: Path, timeout_s: float | None) -> None:
+    inherited = {name: value for name, value in os.environ.items() if name != COMMAND_VARIABLE}
     with log.open("wb") as output:
         process = subprocess.Popen(
             config.command(),
             cwd=config.program.cwd,
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "disabled"},
+            env={**inherited, **lending_variables(), "CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "disabled"},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -11,6 +11,7 @@ from relight.record.config import RunConfig
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
+from relight.record.launchers import present_launcher
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
 from relight.report.start_warning import start_warning
@@ -34,7 +35,7 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
     if nodes and nodes.own:
         return follow_first_node(config, nodes)
     Spawner.check_settings()  # A refused run must leave no folder.
-    events = start_or_join(config.program, folder, None if nodes else RankInfo.of_environment())
+    events = start_or_join(config.program, folder, None if nodes else RankInfo.given_by(present_launcher()))
     config = dataclasses.replace(config, folder=str(events.folder.path))
     if not events.rank and (warning := start_warning()):
         say(warning)

@@ -1,4 +1,4 @@
-"""Starting the trainer or torchrun, passing signals on to it, and waiting for its end."""
+"""Starting the trainer, torchrun or a command, passing signals on to it, and waiting for its end."""
 
 import contextlib
 import os
@@ -6,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.shm import SharedMemory
+from relight.supervisor.descendants import Descendants
+from relight.supervisor.exit_status import ExitStatus, oom_killed_since
 from relight.supervisor.leftovers import end_leftovers, marked_environment, new_mark
 from relight.supervisor.output.capture import Output
 from relight.supervisor.standby import ChildProcess, StandbyPool, standby_delay_s
@@ -20,28 +23,13 @@ from relight.util import cgroup
 from relight.util.console import say
 from relight.util.process import die_with_parent
 from relight.util.secrets import known_secrets
-from relight.util.signals import ORDERS_TO_STOP, PASSED_ON
+from relight.util.signals import ORDERS_TO_STOP, PASSED_ON, REQUESTS_TO_STOP
 
 SignalMask = set[int | signal.Signals]
 
 
-@dataclass(frozen=True)
-class ExitStatus:
-    """How a child process has ended, as seen from outside."""
-
-    exit_code: int  # or minus the signal
-    outputs: list[Output]  # the first has standard error
-    oom_killed: bool | None  # whether the cgroup's OOM killer struck meanwhile; None if it keeps no count
-    ended_by_watchdog: bool = False
-
-    def drain(self) -> None:
-        """Wait until the process's last output has been passed on."""
-        for output in self.outputs:
-            output.drain()
-
-
 class Spawner:
-    """Starts the trainer or torchrun, passes signals on to it, keeps its output in `log`, and waits for its end.
+    """Starts the trainer or a command, passes signals on to it, keeps its output in `log`, and waits for its end.
 
     With `may_restart`, it keeps a standby interpreter beside a `Run` script, which becomes the next trainer.
     A rank's agent passes on the `mark` by which the supervisor finds what the ranks leave running.
@@ -60,6 +48,10 @@ class Spawner:
 
     def run_trainer(self, config: RunConfig, events: EventWriter, memory: SharedMemory) -> ExitStatus:
         """Run the trainer under the watchdog. Afterwards `events` follows it to any folder that it has named."""
+        if config.program.is_command:
+            status = self.run_launcher(config.command(), config)
+            events.move_to(events.folder.followed())
+            return status
         memory.set_inheritable(True)
         config = replace(config, shared_memory=memory.descriptors)
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
@@ -73,16 +65,16 @@ class Spawner:
 
         beside = self._standby.beside(trainer, start_standby) if self._standby else contextlib.nullcontext()
         with trainer.standby_socket, watchdog.running(), beside:
-            status = self._wait(trainer.process, trainer.outputs, mask, kills_before, memory)
+            status = self._wait(trainer.process, trainer.outputs, mask, kills_before, config, memory)
         watchdog.note_end("dead" if status.exit_code else "finished")
         events.move_to(events.folder.followed())
         return replace(status, ended_by_watchdog=watchdog.ended_trainer)
 
-    def run_launcher(self, command: list[str]) -> ExitStatus:
-        """Run torchrun. Its ranks have watchdogs of their own."""
+    def run_launcher(self, command: list[str], config: RunConfig) -> ExitStatus:
+        """Run torchrun or a command. Whatever trains under it has a watchdog of its own."""
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
-        self._mark = new_mark()
-        return self._wait(*self._start(command, mask, self._mark, is_rank=False), mask, kills_before)
+        self._mark = self._given_mark or new_mark()
+        return self._wait(*self._start(command, config, mask, self._mark), mask, kills_before, config)
 
     def end_leftovers(self) -> None:
         """End what the latest attempt has left running, so that the next finds the GPU empty."""
@@ -111,14 +103,14 @@ class Spawner:
             standby_end.set_inheritable(bool(self._standby))
             asks_on = standby_end.fileno() if self._standby else None
             told = replace(config, stack_socket=stack_end.fileno(), standby_socket=asks_on, is_standby=mask is None)
-            is_rank, mark = config.rank_info is not None, self._given_mark or new_mark()
-            process, outputs = self._start(told.command(), mask, mark, is_rank=is_rank)
+            mark = self._given_mark or new_mark()
+            process, outputs = self._start(told.command(), config, mask, mark)
         return ChildProcess(config, process, outputs, stack_socket, standby_socket, mark)
 
     def _start(
-        self, command: list[str], mask: SignalMask | None, mark: str, *, is_rank: bool
+        self, command: list[str], config: RunConfig, mask: SignalMask | None, mark: str
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
-        supervisor, secrets = os.getpid(), known_secrets(command)
+        supervisor, secrets, is_rank = os.getpid(), known_secrets(command), config.rank_info is not None
 
         def prepare_child() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask or ())
@@ -136,7 +128,7 @@ class Spawner:
             command,
             stdout=stdout,
             stderr=stderr.write_end,
-            env=marked_environment(mark),
+            env=marked_environment(mark) | Command.of(config).variables(),
             close_fds=False,
             preexec_fn=prepare,
         )
@@ -150,27 +142,33 @@ class Spawner:
         outputs: list[Output],
         mask: SignalMask,
         kills_before: int | None,
+        config: RunConfig,
         memory: SharedMemory | None = None,
     ) -> ExitStatus:
         """Unblock the signals, and pass them on to the child until it has ended."""
 
+        descendants = Descendants(config, child.pid)
+
         def pass_on(number: int, _frame: object) -> None:
             self.told_to_stop |= number in (*ORDERS_TO_STOP, signal.SIGQUIT)
-            if memory:  # The trainer's own log misses a signal that an event loop takes.
-                memory.note_signal(number)
             if self._standby:
                 self._standby.note_signal()
-            if child.returncode is None and not outputs[0].group_received(number):
-                child.send_signal(number)
+            if memory:  # The trainer's own log misses a signal that an event loop takes.
+                memory.note_signal(number)
+            is_needed = child.returncode is None and not outputs[0].group_received(number)
+            descendants.ask_to_stop(number, then=(lambda: child.send_signal(number)) if is_needed else None)
 
         for number in PASSED_ON:
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup; the next attempt inherits that too.
                 signal.signal(number, pass_on)
         signal.signal(signal.SIGWINCH, lambda *_: outputs[0].copy_window_size())
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        exit_code = child.wait()
-        kills = cgroup.memory().oom_kills if exit_code else kills_before
-        return ExitStatus(exit_code, outputs, None if kills is None or kills_before is None else kills > kills_before)
+        with descendants.watched():
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            exit_code = child.wait()
+        if -exit_code in REQUESTS_TO_STOP:  # A shell dies of it, and leaves its children running.
+            descendants.request_stop(-exit_code)
+        oom_killed = oom_killed_since(kills_before) if exit_code else False
+        return ExitStatus(exit_code=exit_code, tail=outputs[0].tail, oom_killed=oom_killed, outputs=outputs)
 
 
 def _block_signals() -> SignalMask:

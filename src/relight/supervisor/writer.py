@@ -16,20 +16,25 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
-from relight.incidents.incident import Incident
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, persist_wanted, save_every_s
 from relight.record.checkpoint.pressure import give_way
+from relight.record.command import Command
 from relight.record.events.reader import read_run_state
-from relight.record.events.writer import EventWriter, read_steps_passed
+from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
+from relight.record.places import discard_snapshots
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
 from relight.report.text import save_result_text
-from relight.supervisor.watchdog.watchdog import Watchdog, abort, is_aborted
+from relight.supervisor.exit_status import oom_killed_since
+from relight.supervisor.unseen_end import record_unseen_end
+from relight.supervisor.watchdog.watchdog import Watchdog
+from relight.util import cgroup
 from relight.util.console import say
+from relight.util.descriptors import moved_up
 from relight.util.entrypoints import EntryPoint
 from relight.util.errors import RecordError
-from relight.util.process import ProcessId
+from relight.util.process import ProcessId, exit_code_of, open_handle
 from relight.util.signals import REQUESTS_TO_STOP
 from relight.util.validate import from_json
 
@@ -47,15 +52,22 @@ class _Task:
     parent: ProcessId | None  # a rank's agent
     rank_info: RankInfo | None
     stack_socket: int | None
+    handle: int | None  # a pidfd of the trainer
+    command: Command | None  # for a followed trainer
 
 
 class WriterProcess:
     """The trainer's handle on its checkpoint writer, which is started once there is something to write."""
 
-    def __init__(self, events: EventWriter, memory: SharedMemory, stack_socket: int | None = None) -> None:
-        # With a `stack_socket` the writer is the watchdog too, for a rank that has no agent.
-        self._events, self._memory, self._socket = events, memory, stack_socket
+    def __init__(self, events: EventWriter, memory: SharedMemory) -> None:
+        self._events, self._memory = events, memory
+        self._socket: int | None = None
+        self._command: Command | None = None
         self._process: ProcessId | None = None
+
+    def watch_on(self, stack_socket: int, command: Command | None) -> None:
+        """Make the writer the watchdog too, for a trainer that has no supervisor or agent of its own."""
+        self._socket, self._command = moved_up(stack_socket), command
 
     def start_watchdog(self) -> None:
         """Start the writer ahead of the first snapshot if it is the watchdog too."""
@@ -68,7 +80,9 @@ class WriterProcess:
             return
         events, descriptors = self._events, self._memory.descriptors
         parent = ProcessId.with_id(os.getppid()) if events.rank_info and self._socket is None else None
-        task = _Task(str(events.folder.path), descriptors, ProcessId.current(), parent, events.rank_info, self._socket)
+        handle = None if self._socket is None else open_handle()
+        folder, trainer = str(events.folder.path), ProcessId.current()
+        task = _Task(folder, descriptors, trainer, parent, events.rank_info, self._socket, handle, self._command)
         # A batch system sends these to every process of a job, and the writer has to outlast the trainer.
         ignored = " ".join(number.name.removeprefix("SIG") for number in REQUESTS_TO_STOP)
         shell = ["/bin/sh", "-c", f'trap "" {ignored}; "$@" >/dev/null & echo $!', "sh"]
@@ -76,10 +90,12 @@ class WriterProcess:
             [*shell, *EntryPoint.CHECKPOINT_WRITER.command(), json.dumps(asdict(task))],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            pass_fds=[*descriptors, *filter(None, [self._socket])],
+            pass_fds=[*descriptors, *filter(None, [self._socket, handle])],
             start_new_session=True,
             check=True,
         )
+        if handle:
+            os.close(handle)
         self._process = ProcessId.with_id(int(started.stdout))
         events.writer_started(self._process)
 
@@ -95,19 +111,37 @@ class WriterProcess:
 def main() -> None:
     """Write snapshots while the trainer lives, and after its death whatever it has left in the slots."""
     task = from_json(_Task, json.loads(sys.argv[1]))
-    memory, events = SharedMemory(task.descriptors), EventWriter(RunFolder.at(task.folder), task.rank_info)
-    watchdog = None
+    command, memory, kills_before = task.command, SharedMemory(task.descriptors), cgroup.memory().oom_kills
+    events = EventWriter(RunFolder.at(task.folder), task.rank_info, Role.FOLLOWED if command else Role.OWN)
+    watchdog, settings = None, (command.hang_timeout_s, command.root) if command else (None, None)
     with contextlib.suppress(psutil.NoSuchProcess):
         if task.stack_socket:
-            watchdog = Watchdog(task.trainer.pid, socket.socket(fileno=task.stack_socket), events, memory, None)
+            watchdog = Watchdog(task.trainer.pid, socket.socket(fileno=task.stack_socket), events, memory, *settings)
     with watchdog.running() if watchdog else contextlib.nullcontext():
         _write_while_alive(task.trainer, memory, events)
-    if task.rank_info and not (task.parent and task.parent.may_be_alive()):
-        _record_end_of_rank(events, watchdog)
+        exit_code = exit_code_of(task.trainer.pid, task.handle)
+    if command and command.is_supervised:  # Whoever reads the trainer's output would wait for this process too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    has_spoken = read_run_state(events.folder).training_outcome is not None and command is not None
+    if command or (task.rank_info and not (task.parent and task.parent.may_be_alive())):
+        record_unseen_end(events, memory, exit_code, oom_killed_since(kills_before), command.root if command else None)
+    if watchdog:
+        watchdog.note_end("finished" if exit_code == 0 else "dead")
     supervised = any(process.may_be_alive() for process in read_run_state(events.folder).processes)
     message = save_result_text(finalize_checkpoints(memory, events))
-    if message and not supervised:  # Otherwise another process tells the user.
+    if command:
+        _keep_while_command_runs(command, memory, events)
+    if message and not (supervised or has_spoken):  # Otherwise another process tells the user.
         say(f"relight: the training process is gone.\n{message}")
+
+
+def _keep_while_command_runs(command: Command, memory: SharedMemory, events: EventWriter) -> None:
+    """Write the last snapshot of a training that has finished. The command may yet fail, and lose what it made."""
+    if command.is_supervised and read_run_state(events.folder).training_outcome in ("finished", None):
+        with contextlib.suppress(RecordError):
+            persist(memory, events.folder, periodic=True)
+    if not command.is_supervised:
+        discard_snapshots(events.folder)
 
 
 def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWriter) -> None:
@@ -128,17 +162,3 @@ def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWr
                 say(f"relight: {problem} Training goes on, and the snapshots stay in memory.")
             complained = True
         next_write = time.monotonic() + (_RANK_POLL_S if events.rank_info else save_every_s())
-
-
-def _record_end_of_rank(events: EventWriter, watchdog: Watchdog | None) -> None:
-    """Record the death of a rank that has no agent to do it. Its exit code is unknown."""
-    run_state, aborted = read_run_state(events.folder), is_aborted(events)
-    if run_state.group and run_state.group.ranks[events.rank].outcome is None:
-        if not aborted and not run_state.stops and not run_state.group.left_early:
-            summary = "The process is gone and recorded no end: it was killed, or it crashed."
-            steps = read_steps_passed(events.folder, events.rank)
-            events.incident(Incident(cause="killed", certain=False, step=steps, rank=events.rank, summary=summary))
-        events.ended("failed", None, aborted=aborted)
-        abort(events)
-    if watchdog:
-        watchdog.note_end("dead")

@@ -139,6 +139,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_transform() -> bool:
+    """Return whether `torch.func.grad`, `vmap` or their like is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def in_custom_function() -> bool:
     """Return whether a `Function.forward` is running. Unlike `no_grad`, it turns forward-mode gradients off too."""
     return not torch._C._is_fwd_grad_enabled()

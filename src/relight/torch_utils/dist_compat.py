@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -20,12 +19,6 @@ class Collective(NamedTuple):
     number: int  # in its group
     created_ns: int
     pending: bool
-
-
-def switch_on_flight_recorder() -> None:
-    """Have torch record its collectives, as newer releases do anyway. Call it before the first process group."""
-    if torch.__version__ < "2.13" and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
-        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
 
 
 def recorded_collectives() -> list[Collective]:

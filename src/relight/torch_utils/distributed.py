@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -11,10 +12,31 @@ from relight.torch_utils import dist_compat
 
 FSDP1 = "it is sharded by FullyShardedDataParallel, and only fully_shard (FSDP2) can be saved"
 _EXCHANGE_WAIT = timedelta(hours=1)
+_POLL_S = 0.01
 
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    """Return this process's rank and the number of ranks, if it shares a process group with others."""
+    return (dist.get_rank(), world_size()) if world_size() > 1 and dist.get_backend() != "fake" else None
+
+
+def agree_on(topic: str, proposal: str) -> str:
+    """Return the proposal of the first rank to make one. No rank waits for another."""
+    return str(dist_compat.world_store().compare_set(f"relight/{topic}", "", proposal).decode())
+
+
+def from_rank_0(topic: str, text: str, wait_s: float) -> str:
+    """Return rank 0's text, or this rank's own if that does not come in time. The store would log its own timeout."""
+    store, key, deadline = dist_compat.world_store(), f"relight/{topic}", time.monotonic() + wait_s
+    if not dist.get_rank():
+        store.set(key, text)
+    while not (has_come := store.check([key])) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    return str(store.get(key).decode()) if has_come else text
 
 
 def own_rank() -> int:

@@ -4,6 +4,7 @@ import torch
 
 from relight.util.console import say
 from relight.util.errors import RecordError, reason
+from relight.util.gaps import note_gap
 from relight.util.own_faults import is_for_script, own_line
 
 _CIRCUMSTANCES = (OSError, RecordError, MemoryError, torch.OutOfMemoryError)
@@ -29,7 +30,8 @@ class WarnOnce:
             return False
         if not self._said:
             self._said = True
-            message = f"relight: {self._part} failed ({type(error).__name__}: {reason(error).rstrip('.')})."
+            note_gap(self._part, why := f"{type(error).__name__}: {reason(error).rstrip('.')}")
+            message = f"relight: {self._part} failed ({why})."
             if not isinstance(error, _CIRCUMSTANCES):
                 message += f" That is relight's fault, not the script's ({own_line(error)})."
             say(f"{message} The run goes on without it.")

@@ -1,12 +1,16 @@
 """File descriptors that relight keeps open inside the script's process, where the script may close them."""
 
 import errno
+import functools
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from relight.util.linux import memfd_create
+
 _HIGHEST = 1024  # `select` takes no more.
 _OWN_NUMBERS = 64
+FOLLOWED_MARK = "relight-followed"
 
 
 def moved_up(number: int, wanted: int = 0) -> int:
@@ -57,3 +61,10 @@ class Descriptor:
         except OSError:
             return None
         return status if (status.st_dev, status.st_ino) == self._identity else None
+
+
+@functools.cache
+def mark_as_followed() -> None:
+    """Show from outside that relight is in this process and its forks, by a file that it keeps open."""
+    with suppress(OSError):
+        moved_up(memfd_create(FOLLOWED_MARK))

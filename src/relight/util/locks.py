@@ -30,9 +30,10 @@ def try_lock(descriptor: int, *, posix: bool = False) -> bool:
 @contextmanager
 def locked(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
     """Hold `path` against every other process. The file is there only for that long, and its folder is made."""
+    pause_s = _QUICK_POLL_S
     while (descriptor := _take(path)) is None:
         while_waiting()
-        time.sleep(_POLL_S)
+        time.sleep(pause_s := min(1.5 * pause_s, _POLL_S))
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from relight.util.console import say_once
+from relight.util.gaps import note_gap
 from relight.util.import_hooks import when_imported
 
 Function = Callable[..., Any]
@@ -37,7 +38,7 @@ class Patch(enum.Enum):
     GRAPH_REPLAY = f"{_GRAPH}.replay", "Counting the replays of a CUDA graph"
     GRAPH_WARMUP = "torch._inductor.cudagraph_trees:CUDAWarmupNode.run", "Keeping out of the memory of CUDA graphs"
     SAVE = "torch:save torch.serialization:save safetensors.torch:save_file", "The check before a script saves"
-    PROCESS_START = "multiprocessing.process:BaseProcess.start", "Ending spawned workers with the trainer"
+    PROCESS_START = "multiprocessing.process:BaseProcess.start", "Tying spawned workers to the trainer"
     SUBSTEP_END = (
         "transformers.trainer_callback:CallbackHandler.on_substep_end",
         "Following the Trainer's micro-batches",
@@ -51,8 +52,14 @@ class Patch(enum.Enum):
     EXIT = "sys:exit", None
     EXCEPTHOOK = "sys:excepthook", None
     THREAD_EXCEPTHOOK = "threading:excepthook", None
+    NEW_GROUP = "torch.distributed.distributed_c10d:_update_default_pg", "Knowing a rank before it trains"
+    # In a process that the command has started
+    NEW_MODULE = "torch.nn:Module.__init__", None
+    HARD_EXIT = "os:_exit", None
+    PRINT_ERROR = "traceback:print_exc", None
     # In a loader's worker
     POPEN = "subprocess:Popen.__init__", None
+    WORKER_WATCHDOG = "torch.utils.data._utils.worker:ManagerWatchdog.is_alive", "Outlasting the workers' fork server"
     # During `run.backward`
     DDP_PRE_FORWARD = f"{_DDP}._pre_forward", None
     # During a `fit` with the callback
@@ -89,6 +96,7 @@ class Patch(enum.Enum):
             except AttributeError:
                 if self.feature is None:
                     raise
+                note_gap(self.feature, f"{target.replace(':', '.')} was not found")
                 say_once(f"relight: {self.feature} is off: {target.replace(':', '.')} was not found. The run goes on.")
                 return
             if original not in wrappers:

@@ -4,11 +4,15 @@ import ctypes
 import os
 import select
 import socket
+import struct
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
+
+from relight.util.linux import pidfd_open
 
 # psutil derives the start time from the boot time, which moves when the clock is set.
 _CLOCK_SLACK_S = 2.0
@@ -16,6 +20,8 @@ _MAX_PAUSE_S = 0.05
 _MAX_SLEEP_S = 5.0  # The id may have passed to another process just before the sleep.
 _MAX_PROCESSES = 2**31
 _PR_SET_PDEATHSIG = 1
+_EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the state
+_PIDFD_GET_INFO, _INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("=Q52xi")  # linux/pidfd.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +81,8 @@ def _sleep_while_it_runs(pid: int, seconds: float) -> bool:
     Polling would take most of a percent of a core from the training.
     """
     try:
-        poller, descriptor = select.poll(), os.pidfd_open(pid)
-    except (AttributeError, OSError):  # pidfd_open needs Linux 5.3.
+        poller, descriptor = select.poll(), pidfd_open(pid)
+    except (AttributeError, OSError):  # Windows has no poll.
         return False
     try:
         poller.register(descriptor, select.POLLIN)
@@ -86,6 +92,31 @@ def _sleep_while_it_runs(pid: int, seconds: float) -> bool:
         return True
     finally:
         os.close(descriptor)
+
+
+def open_handle() -> int | None:
+    """Return a pidfd of this process, with which another can learn its exit code. None before Linux 5.3."""
+    with suppress(OSError):
+        return pidfd_open(os.getpid())
+    return None
+
+
+def exit_code_of(pid: int, handle: int | None) -> int | None:
+    """Return the exit code, or minus the signal, of a process that has just ended and is another's child.
+
+    Before Linux 6.15 that is known only until its parent has waited for it. Returns None if it is unknown.
+    """
+    import fcntl  # Windows has none, and `relight --help` imports this module.
+
+    with suppress(OSError, IndexError, ValueError), open(f"/proc/{pid}/stat") as file:
+        fields = file.read().rpartition(")")[2].split()
+        if fields[0] == "Z":
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD]))
+    if handle is not None:
+        with suppress(OSError):
+            known, status = _PIDFD_INFO.unpack(fcntl.ioctl(handle, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_INFO_EXIT, 0)))
+            return os.waitstatus_to_exitcode(status) if known & _INFO_EXIT else None
+    return None
 
 
 def shell_exit_code(returncode: int) -> int:

@@ -17,6 +17,7 @@ from relight.torch_utils import dist_compat
 from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.console import say
+from relight.util.gaps import note_gap
 from relight.util.own_faults import mark_for_script
 from relight.util.weak import WeakSet
 
@@ -143,7 +144,8 @@ def _all_protected(groups: "list[dist.ProcessGroup]") -> bool:
     deadline = time.monotonic() + _ANNOUNCEMENT_WAIT_S
     while not dist_compat.world_store().check(keys):
         if time.monotonic() > deadline:
-            say("relight: not every rank is protected, so a bad batch stops the run. `relight run --nproc` covers all.")
+            note_gap("Skipping a bad batch on all ranks", "not every rank is protected")
+            say("relight: not every rank is protected, so a bad batch stops the run. `relight run` covers all.")
             return False
         time.sleep(_POLL_S)
     return True

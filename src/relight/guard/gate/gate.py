@@ -25,6 +25,7 @@ from relight.guard.gate.weight_check import WeightCheck, any_nan
 from relight.guard.gate.window import AccumulationWindow, CheckResult
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import CandidateBatches
+from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener, Update, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
@@ -79,6 +80,11 @@ class Gate(LoopListener):
     def awaits_its_thread(self) -> bool:
         """Whether the loop's thread has run guarded ops that the next check has to answer for."""
         return self._window.has_checks_of(self._loop.thread)
+
+    @property
+    def has_trial(self) -> bool:
+        """Whether a bad update is being applied, which `end_step` will judge by its result."""
+        return self._trial is not None
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -325,6 +331,8 @@ class Gate(LoopListener):
     def _put_on_trial(self, incident: Incident, update: Update, parameters: list[Tensor]) -> bool:
         """Return whether the update is judged only by its result."""
         if incident.cause != "non-finite" or incident.phase == "optimizer" or self.rollback.weights_moved:
+            return False
+        if isinstance(update.optimizer, HandUpdate) and self.policy == "skip":  # Its result would show too late.
             return False
         self._trial = self._trial or Trial.begin(incident, update, parameters, self._loop.optimizers)
         self.gradients.forget_checked()

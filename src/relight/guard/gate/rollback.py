@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relight.guard.gate.optimizer_backup import OptimizerBackup
+from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.torch_utils import compat, module_compat
@@ -146,11 +147,19 @@ class Rollback(LoopListener):
 
     def on_update(self, optimizer: Optimizer) -> None:
         self._optimizer = None
+        if isinstance(optimizer, HandUpdate):  # The next forward pass may have run since.
+            return
         if self._cleared:
             self._give_zeros_back(optimizer)
         # With a loader the copy is made at the next batch, and so keeps what the script does to buffers in between.
         self._steps_share_batches |= not self._loop.batch_driven
         if (self._steps_share_batches or self._loop.step == 1) and not self._earlier:
+            self._save_buffers()
+
+    def before_update_by_hand(self, update: HandUpdate, *, is_good: bool) -> None:
+        """Do what `on_update` does for an optimizer. The script reads the gradients now, so they must not be None."""
+        self._give_zeros_back(update)
+        if is_good and not self._loop.batch_driven:
             self._save_buffers()
 
     def on_cell_end(self) -> None:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.incidents.incident import Incident
+from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import Update
 from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.overrides import has_own_step
@@ -31,7 +32,7 @@ class Trial:
 
         A CUDA graph is the script's own too: it may repair the gradients ahead of the step.
         """
-        if not (update.graph or has_own_step(update.optimizer)):
+        if not (update.graph or has_own_step(update.optimizer) or isinstance(update.optimizer, HandUpdate)):
             return None
         stepping = update.graph.optimizers if update.graph else [update.optimizer]
         own = {id(weight) for optimizer in stepping for weight in parameters_of(optimizer)}

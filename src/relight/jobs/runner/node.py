@@ -33,7 +33,7 @@ class Node:
     def inside(self, command: Sequence[str]) -> list[str]:
         """Return the command, wrapped in the job's container if there is one."""
         spec, data = self.job.spec, self.data_folder()
-        script = [] if spec.program.is_module else [Path(self.cwd, spec.program.name).parent]
+        script = [Path(self.cwd, spec.program.name).parent] if spec.program.is_script else []
         folders: list[str | Path] = [self.cwd, *script, self.job.run.path, *([data] if data and data.is_dir() else [])]
         return spec.runtime.entered(command, folders, gpus=spec.request.gpus > 0)
 

@@ -16,7 +16,7 @@ from relight.record.checkpoint.room import make_room_beside_script, own_checkpoi
 from relight.record.checkpoint.safetensors import StoredTensor, chunks_of
 from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.events.reader import read_run_state
-from relight.record.events.writer import EventWriter
+from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory, Slot
 from relight.util.errors import RecordError, reason
@@ -134,9 +134,10 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
         manifest.remove_unfinished(folder)
     run_state = read_run_state(folder)
     group = run_state.group if events.rank_info else None
-    outcome = (group.outcome or group.ranks[events.rank].outcome) if group else run_state.outcome
+    outcome = (group.outcome or group.ranks[events.rank].outcome) if group else run_state.training_outcome
     if outcome == "finished" and not run_state.resumable:  # The script has saved what it wanted saved.
-        for checkpoint in own_checkpoints(folder) if group is None or group.outcome else ():
+        is_over = events.role is Role.OWN and (group is None or group.outcome)  # Otherwise the command may yet fail.
+        for checkpoint in own_checkpoints(folder) if is_over else ():
             if checkpoint.origin == "snapshot":
                 discard(checkpoint)
     elif run_state.resumable or not _is_rescued(memory, folder):

@@ -11,8 +11,9 @@ from typing import Any
 from relight.incidents.incident import Incident, Outcome
 from relight.record.config import Program
 from relight.record.events.ranks import AttemptState
+from relight.record.events.trainings import Trainings
 from relight.record.events.writer import read_steps_passed
-from relight.record.folder import RunFolder
+from relight.record.folder import OWN_PLACE, RunFolder
 from relight.util.errors import RecordError, reason
 from relight.util.files import open_to_read
 from relight.util.process import ProcessId
@@ -23,7 +24,7 @@ LARGEST_EVENTS_BYTES = 1 << 30
 _MAX_RANKS = 1 << 20
 _LATEST_TIME = 1e11
 _FIELD_TYPES = {
-    **dict.fromkeys(("text", "why", "policy", "outcome"), str),
+    **dict.fromkeys(("text", "why", "policy", "outcome", "place", "key"), str),
     **dict.fromkeys(("rank", "size", "port", "step"), int),
     **dict.fromkeys(("exit_code", "dropping", "steps", "batch", "crc32"), int | None),
     "type": str | None,
@@ -56,6 +57,8 @@ class RunState:
     dropped_batches: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     group: AttemptState | None = None  # the latest attempt, if there are several ranks
+    trainings: Trainings = field(default_factory=Trainings)
+    stopped_at: float | None = None  # the time of the first stop
     last_heartbeat: float | None = None
     earlier: "RunState | None" = None
 
@@ -63,6 +66,19 @@ class RunState:
     def stops(self) -> list[Incident]:
         """The incidents that ended the latest attempt, root cause first."""
         return [incident for incident in self.incidents if incident.action == "stopped"]
+
+    @property
+    def script(self) -> Program | None:
+        """The program that has trained in this folder. Under a launcher or a shell that is not the command."""
+        return next((trainer.program for trainer in self.trainings.trainers.values()), self.program)
+
+    @property
+    def training_outcome(self) -> Outcome | None:
+        """How the training in this folder has ended. The command may have gone on since."""
+        if self.group:
+            outcome = self.group.outcome if self.live else self.group.outcome_of_those_seen
+            return "failed" if outcome == "interrupted" and self.stops else outcome
+        return self.trainings.outcome or self.outcome
 
     @property
     def live(self) -> bool:
@@ -101,6 +117,8 @@ def read_run_state(folder: RunFolder) -> RunState:
             run_state.last_heartbeat = written
     if run_state.group:
         _conclude(run_state, run_state.group)
+    elif run_state.trainings.outcome and not run_state.outcome and not run_state.live:
+        run_state.outcome = run_state.trainings.outcome
     return run_state
 
 
@@ -110,6 +128,25 @@ def run_state_if_readable(folder: RunFolder) -> RunState:
         return read_run_state(folder)
     except RecordError:
         return RunState()
+
+
+class ChangingRunState:
+    """Reads a run's events again only if their log has grown, for those who look often."""
+
+    def __init__(self) -> None:
+        self._version: tuple[RunFolder, int] | None = None
+        self._run_state = RunState()
+
+    def of(self, folder: RunFolder) -> RunState:
+        with contextlib.suppress(OSError):
+            if (version := (folder, folder.events.stat().st_size)) != self._version:
+                self._version, self._run_state = version, run_state_if_readable(folder)
+        return self._run_state
+
+
+def trainings_in(root: RunFolder, run_state: RunState | None = None) -> list[RunFolder]:
+    """Return the folders of the trainings under the run's latest command, in the order in which they began."""
+    return [root.of_training(place) for place in (run_state or run_state_if_readable(root)).trainings.places]
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
@@ -149,6 +186,7 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
                 script_crc32=event.get("crc32"),
                 started=event["time"],
                 processes=[first],
+                trainings=run_state.trainings.next_start(),
                 earlier=earlier,
             )
         case "queued":
@@ -174,12 +212,17 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
         case "join":
             run_state.processes.append(from_json(ProcessId, event["process"]))
         case "incident":
-            _add_incident(run_state, _incident_in(event))
+            _add_incident(run_state, incident := _incident_in(event))
+            if incident.action == "stopped":
+                run_state.stopped_at = run_state.stopped_at or event["time"]
+        case "release" if event["place"] == OWN_PLACE:
+            run_state.group, run_state.trainings.trainers = None, {}
         case "not-saved":
             run_state.not_saved = event["why"]
         case "end":
             run_state.outcome, run_state.exit_code = event["outcome"], event["exit_code"]
             run_state.queued = False
+    run_state.trainings.apply(event)
     return run_state
 
 
@@ -231,6 +274,8 @@ def _infer_root(run_state: RunState) -> None:
     """Add an incident for an attempt of several ranks that failed without any rank reporting a cause of its own."""
     if (group := run_state.group) is None or run_state.stops:
         return
+    if run_state.trainings.has_followed and not run_state.trainings.trainers:  # Their trainings are kept elsewhere.
+        return
     last = run_state.incidents[-1] if run_state.incidents else None
     failed_steps = [failure.step for failure in group.secondary_failures]
     stall = last if last and last.action == "warned" and last.cause in _STALLS and last.step in failed_steps else None
@@ -273,3 +318,5 @@ def _restart(run_state: RunState, dropping: int | None) -> None:
     run_state.restarts += 1
     run_state.outcome = run_state.exit_code = run_state.not_saved = None
     run_state.under_way = False
+    run_state.trainings.trainers, run_state.trainings.asides = {}, []
+    run_state.trainings.outcome = run_state.stopped_at = None

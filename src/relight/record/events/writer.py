@@ -1,6 +1,7 @@
 """Appending to a run's event log. Several processes may do so at once, and any of them may be killed."""
 
 import dataclasses
+import enum
 import json
 import os
 import sys
@@ -24,20 +25,46 @@ from relight.util.validate import from_json
 _LOCK_WAIT_S = 2.0
 
 
+class Role(enum.Enum):
+    """What a process is to the run whose events it writes."""
+
+    OWN = enum.auto()  # the supervisor, a trainer that it has started itself, or one that has no supervisor
+    FOLLOWED = enum.auto()  # any other trainer under the command; its end is not the command's
+    BYSTANDER = enum.auto()  # a process under the command that has not trained, such as a launcher
+
+
 class EventWriter:
     """Records a run's events, with one method for each kind, and its step count.
 
     No method raises: a write that fails is reported once, and the run goes on.
     """
 
-    def __init__(self, folder: RunFolder, rank_info: RankInfo | None = None) -> None:
-        self.folder, self.rank_info = folder, rank_info
-        self.rank = rank_info.rank if rank_info else 0
-        self.ranks = rank_info.size if rank_info else 1
-        self.attempt_name = rank_info.attempt_name if rank_info else ""
+    def __init__(self, folder: RunFolder, rank_info: RankInfo | None = None, role: Role = Role.OWN) -> None:
+        self.folder, self.rank_info, self.role = folder, rank_info, role
+        self._gaps: set[tuple[str, str]] = set()
         self._progress: Descriptor | None = None
         self._log: Descriptor | None = None  # It can still be read after the script has deleted the file.
         self._complained = False
+
+    @property
+    def rank(self) -> int:
+        return self.rank_info.rank if self.rank_info else 0
+
+    @property
+    def ranks(self) -> int:
+        return self.rank_info.size if self.rank_info else 1
+
+    @property
+    def attempt_name(self) -> str:
+        return self.rank_info.attempt_name if self.rank_info else ""
+
+    def take_over_from(self, other: "EventWriter") -> None:
+        """Write from now on as `other` does. The parts of a trainer share one writer, made before it has its place."""
+        other.close()
+        if (self.folder, self.rank_info, self.role) != (other.folder, other.rank_info, other.role):
+            self.close()
+            self.folder, self.rank_info, self.role = other.folder, other.rank_info, other.role
+            self._hold_log()
 
     def queued(self) -> None:
         """Record that a job is going to start the run, or to resume it."""
@@ -52,6 +79,25 @@ class EventWriter:
         """Record a process of the run, which counts as live for as long as that process is."""
         self._append("join", process=vars(process))
         self._hold_log()
+
+    def claimed(self, place: str, key: str) -> None:
+        """Record where a training of the command is kept. By its `key` it finds that place again in a later start."""
+        self._append("claim", place=place, key=key)
+
+    def released(self, place: str) -> None:
+        """Record that a training has left its place before its first step, for the folder that its script names."""
+        self._append("release", place=place)
+
+    def training_began(self, program: Program, *, can_replay: bool) -> None:
+        fields = {"process": vars(ProcessId.current()), "followed": self.role is Role.FOLLOWED}
+        self._append("training", **program.to_record(), **fields, can_replay=can_replay)
+
+    def gap(self, what: str, why: str, *, unsaid: bool = False) -> None:
+        """Record once what is not covered, and why. The supervisor tells the user of one that is `unsaid`."""
+        if (what, why) not in self._gaps:
+            self._gaps.add((what, why))
+            secrets = known_secrets(sys.argv)
+            self._append("gap", what=scrubbed(what, secrets), why=scrubbed(why, secrets), unsaid=unsaid)
 
     def group_started(self, launch: str, attempt: int, size: int, *, supervised: bool) -> None:
         """Record the start of an attempt with several ranks."""
@@ -108,7 +154,7 @@ class EventWriter:
         self._hold_log()
 
     def incident(self, incident: Incident) -> None:
-        self._append("incident", incident=_recordable(incident))
+        self._append("aside" if self.role is Role.BYSTANDER else "incident", incident=_recordable(incident))
 
     def secondary_failure(self, incident: Incident) -> None:
         """Record that this rank has failed only because another did."""
@@ -123,15 +169,17 @@ class EventWriter:
     def ended(
         self, outcome: Outcome, exit_code: int | None, *, batch: int | None = None, aborted: bool = False
     ) -> None:
-        """Record the end of the run, or of this rank if it is one of several.
+        """Record the end of the run, or of this rank if it is one of several, or of a followed training.
 
         `batch` is the number of the current batch. `aborted` says that relight ended the rank because of another.
         """
+        if self.role is Role.BYSTANDER:
+            return
         if self.rank_info:
             steps = read_steps_passed(self.folder, self.rank)
             self._append("rank-end", outcome=outcome, exit_code=exit_code, steps=steps, batch=batch, aborted=aborted)
         else:
-            self._append("end", outcome=outcome, exit_code=exit_code)
+            self._append("end" if self.role is Role.OWN else "training-end", outcome=outcome, exit_code=exit_code)
 
     def stepped(self, steps: int) -> None:
         """Record the step count with one write in place, which is cheap and stays whole after a SIGKILL."""
@@ -160,7 +208,7 @@ class EventWriter:
         line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
         try:
             with open(self.folder.events, "ab+", opener=open_private) as file:
-                if self.rank_info:  # On NFS, appends from two machines overwrite each other.
+                if self.rank_info or self.role is not Role.OWN:  # On NFS, two machines' appends overwrite each other.
                     lock(file.fileno(), _LOCK_WAIT_S)
                 size = file.seek(0, os.SEEK_END)
                 torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"

@@ -27,7 +27,7 @@ def part_of(state: Sequence[NamedObject], rank_info: RankInfo | None, moment: st
     position = next((named.obj for named in state if named.name == POSITION), None)
     sharded = any(is_split(weight) for named in state for weight in _parameters(named.obj))
     if sharded and rank_info is None:
-        raise RecordError("the weights are sharded across ranks that were not started by --nproc or torchrun.")
+        raise RecordError("the weights are sharded across ranks that were not started by `relight run` or torchrun.")
     if rank_info is None or rank_info.size == 1 or not (sharded or position):
         return None
     if moment is None and position:

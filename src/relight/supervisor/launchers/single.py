@@ -1,4 +1,4 @@
-"""Running the script as one process."""
+"""Running the script or the command as one process."""
 
 import dataclasses
 
@@ -11,9 +11,11 @@ from relight.record.failed_batch import FailedBatch, write_failed_batch
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text, save_result_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
+from relight.supervisor.exit_status import ExitStatus
 from relight.supervisor.launchers.base import Attempt, resumable_step
+from relight.supervisor.launchers.conclusion import conclude
 from relight.supervisor.restart import Fault
-from relight.supervisor.spawn import ExitStatus, Spawner
+from relight.supervisor.spawn import Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG
 from relight.util.console import say
 from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
@@ -29,6 +31,15 @@ class SingleLauncher:
     def run_attempt(self, config: RunConfig) -> Attempt:
         self._memory.clear_notes()
         status = self.spawner.run_trainer(config, self._events, self._memory)
+        self._events.repair_folder()
+        trainings = run_state_if_readable(self._events.folder).trainings
+        is_launcher = trainings.leaves_out(0) or (bool(trainings.asides) and not trainings.trainers)
+        own = None if is_launcher or config.program.is_command else self._attempt_of_trainer(config, status)
+        if own and not trainings.has_followed:
+            return own
+        return conclude(self._events, config.program, status, told_to_stop=self.spawner.told_to_stop, own=own)
+
+    def _attempt_of_trainer(self, config: RunConfig, status: ExitStatus) -> Attempt:
         run_state = self._clean_up_after(status)
         exit_code = EXIT_CODE_OF_A_HANG if status.ended_by_watchdog else status.exit_code
         outcome = "failed" if status.ended_by_watchdog else classify_exit(exit_code, run_state.outcome)
@@ -48,7 +59,6 @@ class SingleLauncher:
 
     def _clean_up_after(self, status: ExitStatus) -> RunState:
         """Save, record and say what the trainer could not, and return the run's state after that."""
-        self._events.repair_folder()
         run_state = run_state_if_readable(self._events.folder)
         if run_state.writer:
             run_state.writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)

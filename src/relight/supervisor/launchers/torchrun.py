@@ -18,6 +18,7 @@ from relight.record.rank_info import RankInfo
 from relight.report.text import ending_text, resume_advice, save_result_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_failed_launch
 from relight.supervisor.launchers.base import Attempt, resumable_step
+from relight.supervisor.launchers.conclusion import conclude
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG, abort
@@ -53,7 +54,7 @@ class Nodes:
         """Return the command that starts torchrun on this node."""
         config = dataclasses.replace(config, rank_info=self.first_rank(attempt), reports_itself=False)
         settings = (self.ranks_each, self.count, self.own, self.master, port)
-        return [*EntryPoint.TORCHRUN.command(), *map(str, settings), *config.arguments()]
+        return [*EntryPoint.TORCHRUN.command(config.program.python), *map(str, settings), *config.arguments()]
 
 
 class TorchrunLauncher:
@@ -66,7 +67,7 @@ class TorchrunLauncher:
     def run_attempt(self, config: RunConfig) -> Attempt:
         events, first = self._events, self._nodes.first_rank(next(self._attempts))
         events.group_started(first.launch, first.attempt, first.size, supervised=True)
-        status = self.spawner.run_launcher(self._nodes.command(config, first.attempt))
+        status = self.spawner.run_launcher(self._nodes.command(config, first.attempt), config)
         events.move_to(events.folder.followed())
         if status.exit_code and -status.exit_code not in REQUESTS_TO_STOP:
             abort(EventWriter(events.folder, first))
@@ -79,7 +80,14 @@ class TorchrunLauncher:
             run_state = run_state_if_readable(events.folder)
         self._say_ending(outcome, run_state, config.program, first.size)
         has_fault = outcome == "failed" and exit_code and run_state.stops
-        return Attempt(outcome, exit_code, self._fault(run_state) if has_fault else None)
+        # A command may do more than train, and so is not started again.
+        own = Attempt(
+            outcome, exit_code, self._fault(run_state) if has_fault and not config.program.is_command else None
+        )
+        if len(run_state.trainings.places) <= 1 and run_state.trainings.trainers:
+            return own
+        status = dataclasses.replace(status, exit_code=exit_code)
+        return conclude(events, config.program, status, told_to_stop=self.spawner.told_to_stop, own=own)
 
     def _say_ending(self, outcome: Outcome, run_state: RunState, program: Program, ranks: int) -> None:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
@@ -119,7 +127,7 @@ def follow_first_node(config: RunConfig, nodes: Nodes) -> int:
             if attempt := group.attempt:
                 spawner.end_leftovers()
                 config = config.for_restart(folder.path)
-            spawner.run_launcher(nodes.command(config, attempt, group.port)).drain()
+            spawner.run_launcher(nodes.command(config, attempt, group.port), config).drain()
             deadline = time.monotonic() + (_EXIT_WAIT_S if spawner.told_to_stop else _FIRST_NODE_WAIT_S)
         elif time.monotonic() > deadline or (attempt >= 0 and not run_state.live):
             raise RecordError(f"node 0 does not answer in {display_path(folder.path)}. All nodes must see that folder.")

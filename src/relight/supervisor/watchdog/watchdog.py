@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import psutil
 
-from relight.record.events.writer import EventWriter
+from relight.record.events.reader import ChangingRunState
+from relight.record.events.writer import EventWriter, Role
+from relight.record.folder import RunFolder
 from relight.record.heartbeat import Heartbeat, ProcessState, read_heartbeat, write_heartbeat
 from relight.record.shm import SharedMemory
 from relight.report.text import advice_text, incident_text
@@ -49,10 +51,21 @@ class Watchdog:
     """
 
     def __init__(
-        self, pid: int, stack_socket: socket.socket, events: EventWriter, memory: SharedMemory, timeout_s: float | None
+        self,
+        pid: int,
+        stack_socket: socket.socket,
+        events: EventWriter,
+        memory: SharedMemory,
+        timeout_s: float | None,
+        command: RunFolder | None = None,
     ) -> None:
+        # `command` is given for a followed trainer: the folder in which its supervisor asks it to stop.
         self._process, self._stacks, self._timeout_s = psutil.Process(pid), StackClient(stack_socket), timeout_s
-        self._events = EventWriter(events.folder, events.rank_info)  # The thread moves it to another folder.
+        self._events = EventWriter(events.folder, events.rank_info, events.role)  # The thread may move it.
+        self._memory, self._command, self._last_stop_request = memory, command, ""
+        with contextlib.suppress(OSError):  # One from before this trainer began is not meant for it.
+            self._last_stop_request = command.stop_request.read_text() if command else ""
+        self._run_state: ChangingRunState | None = ChangingRunState() if events.role is Role.OWN else None
         self._probe = LivenessProbe(self._process, self._stacks, self._events, memory, timeout_s)
         self._heartbeat = self._written = Heartbeat(rank=events.rank)
         self._began = time.monotonic()
@@ -74,7 +87,7 @@ class Watchdog:
 
     def note_end(self, state: ProcessState) -> None:
         """Tell the other ranks that this trainer has ended."""
-        if self._events.rank_info:
+        if self._events.rank_info and not self._is_relieved():
             self._write(replace(self._heartbeat, state=state, sight=None))
 
     def _run(self) -> None:
@@ -86,6 +99,9 @@ class Watchdog:
 
     def _tick(self) -> None:
         self._events.move_to(self._events.folder.followed())
+        if self._is_relieved():
+            return
+        self._pass_on_request_to_stop()
         heartbeat = self._heartbeat = self._probe.look()
         min_limit_s = self._timeout_s or MIN_LEARNED_LIMIT_S
         # Near a stall the rank that judges needs every heartbeat, and also the first one after it.
@@ -104,6 +120,22 @@ class Watchdog:
             self._judge_stall()
         if is_aborted(self._events):
             self._end_trainer()
+
+    def _is_relieved(self) -> bool:
+        """Return whether the supervisor's process only waits for followed trainers, or is one. Those are watched."""
+        if self._run_state is None:
+            return False
+        trainings = self._run_state.of(self._events.folder).trainings
+        if trainings.is_own_trainer(self._events.rank):
+            self._run_state = None
+        return trainings.leaves_out(self._events.rank)
+
+    def _pass_on_request_to_stop(self) -> None:
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            if self._command and (request := self._command.stop_request.read_text()) != self._last_stop_request:
+                self._last_stop_request, number = request, int(request.split()[0])
+                if number not in self._memory.signals():
+                    self._process.send_signal(number)
 
     def _judge_stall(self) -> None:
         """Report a hang if this is the lowest living rank, and all living ranks have been quiet for the limit."""

@@ -1,0 +1,79 @@
+"""What `relight run` tells every process under it. It travels in the environment."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from relight.record.config import RunConfig
+from relight.record.folder import RunFolder
+from relight.record.policy import Policy
+from relight.record.rank_info import RankInfo
+from relight.util.entrypoints import PYTHON_VARIABLE, SITE
+from relight.util.process import ProcessId
+from relight.util.validate import from_json
+
+# runtime/site and relight.pth read these too.
+COMMAND_VARIABLE, SITE_VARIABLE, _LIBRARIES_VARIABLE = "_RELIGHT_COMMAND", "_RELIGHT_SITE", "_RELIGHT_LIBRARIES"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """The run folder and the options of the `relight run` that a process descends from."""
+
+    folder: str
+    folder_was_named: bool
+    policy: Policy
+    snapshot_every: int | None
+    hang_timeout_s: float | None
+    rank_info: RankInfo | None  # if a launcher has started that `relight run` as one of several
+    supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
+
+    @property
+    def root(self) -> RunFolder:
+        return RunFolder.at(self.folder).followed()
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.supervisor is not None and self.supervisor.may_be_alive()
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "Command":
+        """Return the command that this process is about to start."""
+        has_last_word = config.rank_info is None or not config.reports_itself
+        return cls(
+            folder=config.folder,
+            folder_was_named=config.folder_was_named,
+            policy=config.policy,
+            snapshot_every=config.snapshot_every,
+            hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
+            rank_info=config.rank_info,
+            supervisor=ProcessId.current() if has_last_word else None,
+        )
+
+    @classmethod
+    def inherited(cls) -> "Command | None":
+        with suppress(KeyError, TypeError, ValueError):
+            return from_json(cls, json.loads(os.environ[COMMAND_VARIABLE]))
+        return None
+
+    def variables(self) -> dict[str, str]:
+        """Return the variables with which every Python that inherits them is followed."""
+        path = os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+        others = [folder for folder in path if folder != os.environ.get(SITE_VARIABLE)]
+        return {
+            **lending_variables(),
+            COMMAND_VARIABLE: json.dumps(dataclasses.asdict(self)),
+            SITE_VARIABLE: str(SITE),
+            "PYTHONPATH": os.pathsep.join([str(SITE), *others]),
+        }
+
+
+def lending_variables() -> dict[str, str]:
+    """Return the variables with which a Python that lacks relight finds its libraries and its interpreter."""
+    specs = filter(None, map(importlib.util.find_spec, ("psutil", "safetensors")))
+    folders = dict.fromkeys(os.path.dirname(os.path.dirname(spec.origin)) for spec in specs if spec.origin)
+    return {_LIBRARIES_VARIABLE: os.pathsep.join(folders), PYTHON_VARIABLE: sys.executable}

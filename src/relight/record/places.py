@@ -1,0 +1,124 @@
+"""Giving each training under a command its place in the run folder.
+
+The first has the run folder itself. Each later one has a folder of the same kind under trainings/.
+"""
+
+import itertools
+from pathlib import Path
+
+from relight.record.checkpoint.manifest import discard, remove_unfinished
+from relight.record.checkpoint.room import own_checkpoints
+from relight.record.command import Command
+from relight.record.config import Program
+from relight.record.events.reader import RunState, read_run_state, run_state_if_readable, trainings_in
+from relight.record.events.writer import EventWriter, Role
+from relight.record.failed_batch import forget_failed_batch
+from relight.record.folder import OWN_PLACE, RunFolder
+from relight.record.rank_info import RankInfo, launch_named
+from relight.record.rank_join import join_group, start_or_join
+from relight.util.locks import locked
+from relight.util.process import ProcessId
+
+_MAX_SEARCHED = 20
+_FINISHED_KEPT = 4  # A sweep must not fill the disk.
+
+
+def take_place(
+    command: Command, program: Program, rank_info: RankInfo | None, *, is_own: bool, can_replay: bool
+) -> EventWriter:
+    """Record that this process trains, and return the writer for its place. Raises OSError or RecordError.
+
+    `is_own` says that the supervisor has started this process as its trainer.
+    """
+    root = command.root
+    with locked(root.start_lock, lambda: None):
+        whole, key = read_run_state(root), _key(program, rank_info)
+        place = _place_of_group(root, whole, rank_info) if rank_info else None
+        if is_new := place is None:
+            place = _free_place(root, whole, key, is_own=is_own)
+        folder = root.of_training(str(place))
+        if is_new and place != OWN_PLACE:
+            _start_in(folder, program)
+        if place not in whole.trainings.places:
+            EventWriter(root).claimed(str(place), key)
+            _discard_old_snapshots(root, whole)
+        events = EventWriter(folder, rank_info)
+        if not (is_own and place == OWN_PLACE and rank_info == command.rank_info):
+            if rank_info:
+                events = join_group(folder, read_run_state(folder), rank_info, supervised=place == OWN_PLACE)
+            else:
+                events.joined(ProcessId.current())
+            events.role = Role.FOLLOWED
+        events.training_began(program, can_replay=can_replay)
+    return events
+
+
+def take_named_place(
+    command: Command, program: Program, rank_info: RankInfo | None, path: Path, *, can_replay: bool
+) -> EventWriter:
+    """Record that this process trains in the folder that its script has named. Raises RecordError."""
+    events = start_or_join(program, path, rank_info)
+    events.role = Role.FOLLOWED
+    events.training_began(program, can_replay=can_replay)
+    EventWriter(command.root).claimed(str(events.folder.path), "")
+    return events
+
+
+def release_place(command: Command, folder: RunFolder) -> None:
+    """Give up a place in which nothing has been trained."""
+    if folder.path.is_relative_to(root := command.root.path) and not (folder.path == root and command.rank_info):
+        EventWriter(command.root).released(str(folder.path.relative_to(root)))
+
+
+def discard_snapshots(folder: RunFolder) -> None:
+    """Delete the periodic checkpoints of a training that has finished, and has saved what it wanted saved."""
+    run_state = run_state_if_readable(folder)
+    if run_state.training_outcome == "finished" and not run_state.resumable:
+        for checkpoint in own_checkpoints(folder):
+            if checkpoint.origin == "snapshot":
+                discard(checkpoint)
+
+
+def _key(program: Program, rank_info: RankInfo | None) -> str:
+    """Return what tells a training from the command's others. A launcher may add to the arguments of each rank."""
+    return launch_named(repr([program.identity, "ranks" if rank_info else program.to_record()["arguments"]]))
+
+
+def _place_of_group(root: RunFolder, whole: RunState, rank_info: RankInfo) -> str | None:
+    """Return the place at which the other ranks of this launch wait for this one, if they have taken one."""
+    for place in dict.fromkeys([OWN_PLACE, *list(whole.trainings.places)[-_MAX_SEARCHED:]]):
+        run_state = whole if place == OWN_PLACE else run_state_if_readable(root.of_training(place))
+        group, is_awaited = run_state.group, rank_info.rank not in run_state.trainings.trainers
+        is_same_launch = group is not None and group.launch == rank_info.launch
+        if group and is_same_launch and (group.attempt < rank_info.attempt or is_awaited):
+            return place
+    return None
+
+
+def _free_place(root: RunFolder, whole: RunState, key: str, *, is_own: bool) -> str:
+    """Return the place for a new training. A `Run` resumes from what it finds there, so that must not be another's."""
+    taken, earlier = whole.trainings.places, whole.trainings.earlier_places
+    if is_own and not whole.trainings.trainers and not whole.group and (whole.restarts or OWN_PLACE not in taken):
+        return OWN_PLACE
+    root_is_free = whole.program is not None and not (OWN_PLACE in taken or whole.group or whole.outcome)
+    alike = [place for place, its_key in earlier.items() if its_key == key]
+    if len(alike) == 1 and alike[0] not in taken and (root_is_free or alike[0] != OWN_PLACE):
+        return alike[0]
+    if root_is_free and earlier.keys() <= {OWN_PLACE}:
+        return OWN_PLACE
+    folders = (root.trainings / str(number) for number in itertools.count(len(taken) + 1))
+    return str(next(folder for folder in folders if not folder.exists()).relative_to(root.path))
+
+
+def _start_in(folder: RunFolder, program: Program) -> None:
+    if not folder.header.exists():
+        folder.write_header()
+    remove_unfinished(folder)
+    forget_failed_batch(folder)
+    (events := EventWriter(folder)).started(program)
+    events.close()
+
+
+def _discard_old_snapshots(root: RunFolder, whole: RunState) -> None:
+    for folder in trainings_in(root, whole)[-_MAX_SEARCHED:-_FINISHED_KEPT]:
+        discard_snapshots(folder)

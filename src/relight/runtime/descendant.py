@@ -1,0 +1,99 @@
+"""Following a process that the command has started, in case it comes to train. Imports no torch."""
+
+import functools
+import importlib
+import sys
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from relight.record.command import Command
+from relight.record.config import Program, RunConfig
+from relight.record.events.writer import EventWriter, Role
+from relight.runtime.own_program import own_program
+from relight.runtime.process import ProtectedProcess
+from relight.runtime.script_mode import ScriptMode
+from relight.util.patches import Function, Patch
+
+# A launcher, a compile worker or a loader's worker does none of these, and so never gets relight's hooks on torch.
+_SIGNS_OF_A_MODEL = (Patch.NEW_MODULE, Patch.NEW_OPTIMIZER, Patch.BACKWARD, Patch.GRAD, Patch.NEW_GROUP)
+
+
+def follow(program: Program | None = None) -> ProtectedProcess | None:
+    """Follow this process if it runs under `relight run` and is no notebook, and return its protection."""
+    if ProtectedProcess.active is None and (command := Command.inherited()) and not _is_notebook():
+        DescendantMode(command, program or own_program()).start()
+    return ProtectedProcess.active
+
+
+class DescendantMode(ScriptMode):
+    """Protects a process from its first model on, and learns of its end without having started its script."""
+
+    def __init__(self, command: Command, program: Program) -> None:
+        config = RunConfig(
+            program=program,
+            folder=command.folder,
+            folder_was_named=command.folder_was_named,
+            policy=command.policy,
+            snapshot_every=command.snapshot_every,
+            hang_timeout_s=command.hang_timeout_s,
+        )
+        super().__init__(EventWriter(command.root, role=Role.BYSTANDER), config, command=command)
+        self._signs = ExitStack()
+
+    def start(self) -> None:
+        self.process.start(at_import=False)
+        hooks = self.process.hooks
+        hooks.callback(self._signs.close)
+        for patch in _SIGNS_OF_A_MODEL:
+            patch.install(self._signs, functools.partial(self._around_sign, patch))
+        self.take_excepthook()
+        self.note_exit_codes()
+        Patch.HARD_EXIT.install(hooks, self._around_hard_exit)
+        Patch.PRINT_ERROR.install(hooks, self._around_print_error)
+
+    def wake(self) -> None:
+        self._signs.close()
+        self.process.protect_once_imported()
+
+    def _around_sign(self, patch: Patch, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_helper():
+            return original(*args, **kwargs)
+        self.wake()
+        if patch is Patch.NEW_MODULE:
+            return original(*args, **kwargs)
+        module, _, path = patch.targets[0].partition(":")  # By now the target is relight's real hook.
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))(*args, **kwargs)  # type: ignore[operator]
+
+    def _around_hard_exit(self, original: Function, code: int, /) -> None:
+        """End in good order. A fork of `multiprocessing` always leaves this way, and runs no exit handlers."""
+        try:
+            if threading.current_thread() is threading.main_thread() and not self.process.shutdown.is_closed:
+                self._leaving = self._leaving or (SystemExit(code) if code else None)
+                self.process.at_exit()
+        finally:
+            original(code or int(self.fails_on_exit))
+
+    def _around_print_error(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        """Take the error that ends a child of `multiprocessing`, which calls no hook for it."""
+        caller, error = sys._getframe(2), sys.exc_info()[1]
+        if (
+            error
+            and caller.f_code.co_name == "_bootstrap"
+            and caller.f_globals["__name__"] == "multiprocessing.process"
+        ):
+            self._fail(error, lambda: original(*args, **kwargs))
+        else:
+            original(*args, **kwargs)
+
+
+def _is_helper() -> bool:
+    """Return whether this is a loader's worker, or a spawned process that is only importing its parent's script."""
+    processes, data = sys.modules.get("multiprocessing.process"), sys.modules.get("torch.utils.data")
+    is_importing = processes is not None and getattr(processes.current_process(), "_inheriting", False)
+    return is_importing or (data is not None and data.get_worker_info() is not None)
+
+
+def _is_notebook() -> bool:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython is not None and get_ipython() is not None
