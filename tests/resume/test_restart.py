@@ -375,6 +375,37 @@ def test_a_worker_that_was_not_forked_ends_with_the_trainer(method, project):
     wait_until(lambda: all(map(is_gone, family)), "the worker and its helpers are gone")
 
 
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_worker_that_was_not_forked_outlasts_a_sigterm_to_the_whole_job(method, project):
+    project.write("""
+        import sys, threading, time, torch
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()  # It could take the signal too.
+
+        if __name__ == "__main__":
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters())
+            batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context=sys.argv[1]))
+            model(next(batches).float()).backward()
+            optimizer.step()
+            model(next(batches).float()).backward()
+            print(flush=True)
+            sys.stdin.readline()
+            for _ in range(9):  # more than the worker has made in advance
+                model(next(batches).float()).backward()
+            optimizer.step()
+            next(batches)
+    """)
+    process = project.start([*RELIGHT, "run", "train.py", method], stdin=subprocess.PIPE)
+    process.stdout.readline()
+    for each in psutil.Process(process.pid).children(recursive=True):
+        each.terminate()
+    result = project.finish(process, "\n")
+    report = project.report()
+    assert (report["status"], report["incidents"], report["checkpoint"]["step"]) == ("interrupted", [], 2), (
+        result.stderr
+    )
+
+
 def test_a_worker_ends_also_if_the_trainer_dies_before_it_has_begun(project):
     project.write("""
         import os, time

@@ -3,11 +3,13 @@
 import _thread
 import functools
 import multiprocessing.util
+import operator
 import os
 import shutil
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from relight.runtime.signals import DEFERRED_SIGNALS
@@ -18,6 +20,8 @@ from relight.util.gpu_files import gpu_descriptors
 from relight.util.patches import Patch
 from relight.util.process import die_with_parent
 
+_ORPHANED = signal.SIGRTMAX
+
 
 def tie_worker_to_trainer(trainer: int) -> None:
     """Make a loader's worker, which has just been forked, end with the trainer and not before.
@@ -25,13 +29,62 @@ def tie_worker_to_trainer(trainer: int) -> None:
     A batch system signals every process of a job. The worker has to outlast that, or the trainer could not finish its
     step. And it must not outlast the trainer, as it would for seconds or for good after a SIGKILL.
     """
-    orphaned = signal.SIGRTMAX
-    waited_for = {orphaned, *(number for number in DEFERRED_SIGNALS if signal.getsignal(number) is signal.SIG_DFL)}
+    _outlast_signals(trainer, lambda: os.getppid() != trainer)
+    die_with_parent(trainer, _ORPHANED)
+
+
+def let_go_of_gpus() -> None:
+    """Close a forked worker's copies of the GPU's files. It cannot use them, and would keep the trainer's memory."""
+    if cuda.was_forked_after_start():
+        with open(os.devnull) as nothing:
+            for descriptor in gpu_descriptors(os.getpid()):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # The driver may yet close that number.
+
+
+def around_process_start(original: Callable[..., None], process: Any) -> None:
+    """Do the same for a loader's worker that is not forked, as by default from Python 3.14 on."""
+    is_worker = is_worker_loop(getattr(process, "_target", None))
+    if is_worker and (process._start_method or multiprocessing.get_start_method()) != "fork":
+        process._target = functools.partial(_work_while_trainer_lives, process._target)
+        process.name = _BlockingName(process.name)
+    original(process)
+
+
+class _BlockingName(str):
+    """A name that blocks the signals in the process that unpickles it.
+
+    A new process does that before it imports the script, whose libraries start threads. Those inherit the block.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Block(), str(self)), 1)
+
+
+class _Block:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, (_ORPHANED, *DEFERRED_SIGNALS))
+
+
+def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
+    def wait(trainer: BaseProcess) -> None:
+        trainer.join()
+        os.kill(os.getpid(), _ORPHANED)
+
+    if (trainer := multiprocessing.parent_process()) and trainer.pid:
+        _outlast_signals(trainer.pid, lambda: not trainer.is_alive())
+        _thread.start_new_thread(wait, (trainer,))
+        wrap(ExitStack(), Patch.WORKER_WATCHDOG, lambda *_: True)  # It would take the fork server for the trainer.
+    work(*args)
+
+
+def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
+    """End this worker at a signal from the trainer, or at `_ORPHANED` once that is gone, and at no other."""
+    waited_for = {_ORPHANED, *(number for number in DEFERRED_SIGNALS if signal.getsignal(number) is signal.SIG_DFL)}
 
     def wait() -> None:
-        while (received := signal.sigwaitinfo(waited_for)).si_pid != trainer and os.getppid() == trainer:
+        while (received := signal.sigwaitinfo(waited_for)).si_pid != trainer and not is_orphaned():
             pass
-        if received.si_signo == orphaned or os.getppid() != trainer:
+        if received.si_signo == _ORPHANED or is_orphaned():
             shutil.rmtree(multiprocessing.util.get_temp_dir(), ignore_errors=True)
         os._exit(0)
 
@@ -44,31 +97,5 @@ def tie_worker_to_trainer(trainer: int) -> None:
 
     wrap(ExitStack(), Patch.POPEN, starting_a_program)
     signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
-    die_with_parent(trainer, orphaned)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(DEFERRED_SIGNALS) - waited_for)  # The script's own handlers
     _thread.start_new_thread(wait, ())
-
-
-def let_go_of_gpus() -> None:
-    """Close a forked worker's copies of the GPU's files. It cannot use them, and would keep the trainer's memory."""
-    if cuda.was_forked_after_start():
-        with open(os.devnull) as nothing:
-            for descriptor in gpu_descriptors(os.getpid()):
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # The driver may yet close that number.
-
-
-def around_process_start(original: Callable[..., None], process: Any) -> None:
-    """Make a loader's worker that is not forked, as by default from Python 3.14 on, end with the trainer."""
-    is_worker = is_worker_loop(getattr(process, "_target", None))
-    if is_worker and (process._start_method or multiprocessing.get_start_method()) != "fork":
-        process._target = functools.partial(_work_while_trainer_lives, process._target)
-    original(process)
-
-
-def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
-    def wait() -> None:
-        if trainer := multiprocessing.parent_process():
-            trainer.join()
-            os._exit(0)
-
-    _thread.start_new_thread(wait, ())
-    work(*args)
