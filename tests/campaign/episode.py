@@ -1,6 +1,7 @@
 """One training run that suffers a seeded series of faults, and what went wrong with relight's handling of them."""
 
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -68,9 +69,12 @@ class Episode:
     def kill_worker(self, rank):
         trainer = self._trainer(rank)
 
+        def workers():  # From Python 3.14 on they are a fork server's children.
+            return [each for each in trainer.children(recursive=True) if each.name() == "pt_data_worker"]
+
         def strike():  # Between epochs there is none.
             with suppress(psutil.NoSuchProcess):
-                wait_until(trainer.children, "the loader has a worker")[0].kill()
+                wait_until(workers, "the loader has a worker")[0].kill()
             return self._has_failed(within_s=8)
 
         self._restarts_after(lambda: wait_until(strike, "a worker's death is noticed"), rank, "killed", "exception")
@@ -225,6 +229,8 @@ class Episode:
         # A worker that the campaign itself kills cannot remove the folder that multiprocessing has made for it.
         killed_workers = sum({"kill_worker": 1, "kill_all": self.ranks}.get(kind, 0) for _, kind, _ in self.plan)
         excused = [each for each in files if each.name.startswith("pymp-")][:killed_workers]
+        if multiprocessing.get_start_method() == "forkserver":  # Nor can a killed trainer remove its fork server's.
+            excused += [each for each in files if each.name.startswith("pymp-")]
         # torch opens empty files to test its limit, and its own handler for the worker's death can cut that short.
         excused += [each for each in files if each.name.startswith("tmp") and not each.stat().st_size][:killed_workers]
         excused += [each for each in files if each.name.startswith("torchinductor_")]

@@ -80,11 +80,8 @@ def test_a_python_without_torch_loads_next_to_nothing_and_runs_its_own_sitecusto
     assert plain[0] == protected[0] == "mine"
     (path, modules, file), (its_path, its_modules, its_file) = json.loads(plain[1]), json.loads(protected[1])
     assert (its_path, its_file) == (path, file)
-    assert set(its_modules) - set(modules) <= {"_relight_finder", "__future__", "importlib", "importlib.machinery"} | {
-        "warnings",
-        "importlib._bootstrap",
-        "importlib._bootstrap_external",
-    }
+    added = {name.partition(".")[0] for name in set(its_modules) - set(modules)}
+    assert added <= {"_relight_finder", "__future__", "importlib", "warnings", "_py_warnings", "_contextvars"}
 
 
 def test_an_old_python_runs_untouched_and_that_is_said(project):

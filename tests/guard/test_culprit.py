@@ -217,9 +217,9 @@ def test_an_error_in_a_dataset_has_phase_data(protect):
         def __getitem__(self, sample):
             return torch.arange(7)[torch.tensor([sample])]
 
-    for workers in (0, 1):
+    for loader in DataLoader(Lookup(), 4), DataLoader(Lookup(), 4, num_workers=1, multiprocessing_context="fork"):
         protected = protect("skip")
-        incident = protected.incident_of(lambda n=workers: look_up(DataLoader(Lookup(), 4, num_workers=n), "cpu"))
+        incident = protected.incident_of(lambda loader=loader: look_up(loader, "cpu"))
         assert (incident.cause, incident.phase, incident.samples) == ("index-out-of-range", "data", [4, 5, 6, 7])
         protected.close()
 

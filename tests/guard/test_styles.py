@@ -48,7 +48,8 @@ def test_an_overflow_in_one_optimizer_does_not_stop_another_without_a_scaler(dev
 
 def test_old_batches_hold_no_file_descriptors(protect):
     def most_descriptors():
-        data = DataLoader(range(24), 2, num_workers=1, collate_fn=lambda _: [torch.ones(2) for _ in range(30)])
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        data = DataLoader(range(24), 2, collate_fn=lambda _: [torch.ones(2) for _ in range(30)], **options)
         return max(psutil.Process().num_fds() for _ in data)
 
     before = most_descriptors()

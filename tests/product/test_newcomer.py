@@ -49,7 +49,8 @@ class Unreadable(Dataset):
 def test_an_error_in_a_worker_has_the_datasets_line(protect, error):
     protected, model, data = protect(), nn.Linear(3, 1), Unreadable()
     data.error = error
-    incident = protected.incident_of(lambda: fit(model, DataLoader(data, 2, num_workers=1), model))
+    loader = DataLoader(data, 2, num_workers=1, multiprocessing_context="fork")
+    incident = protected.incident_of(lambda: fit(model, loader, model))
     assert incident.line == inspect.getsourcelines(Unreadable.__getitem__)[1] + 2
     assert (incident.phase, incident.samples) == ("data", [4, 5])
 

@@ -89,6 +89,7 @@ ALONE = """
         subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 3: pass"])
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.multiprocessing.set_start_method("fork")
     loader = torch.utils.data.DataLoader(Data(), num_workers=int(sys.argv[1] == "loader"))
     if sys.argv[1] == "once": loader = relight.Run(model=model, optimizer=optimizer).batches(loader)
     for step, x in enumerate(loader):

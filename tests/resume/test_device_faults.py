@@ -50,6 +50,7 @@ LEAVES_PROCESSES = """
     def is_running(pid):
         return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
+    multiprocessing.set_start_method("fork")
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters())
     run = relight.Run(model=model, optimizer=optimizer)

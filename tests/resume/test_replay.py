@@ -73,7 +73,8 @@ def test_a_script_with_cuda_written_into_it_and_a_compiled_model(project):
 
 @pytest.mark.slow
 def test_a_nan_in_the_data(project):
-    incident = replayed(project, bad_sample="torch.nan", batches="DataLoader(data, 8, shuffle=True, num_workers=1)")
+    batches = "DataLoader(data, 8, shuffle=True, num_workers=1, multiprocessing_context='fork')"
+    incident = replayed(project, bad_sample="torch.nan", batches=batches)
     assert (incident["samples"], incident["module"]) == ([22], "head")
     assert "was given NaN, which was in the data" in incident["summary"]
 

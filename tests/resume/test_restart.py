@@ -52,6 +52,7 @@ SCRIPT = """
         import relight
         run = relight.Run(model=model, optimizer=optimizer{options})
         epochs, batches = run.epochs, run.batches
+    torch.multiprocessing.set_start_method("fork")
     loader = DataLoader(Data(), 4, shuffle=True, num_workers={workers})
     for epoch in epochs({epochs}):
         for ids, x, y in batches(loader):
@@ -342,7 +343,7 @@ def test_a_workers_own_programs_can_still_be_terminated(project):
             program = subprocess.Popen(["sleep", "30"])
             program.terminate()
             return program.wait()
-        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork"))
     """)
     assert project.relight("run", "train.py").stdout == "-15\n"
 
@@ -423,7 +424,7 @@ def test_a_worker_ends_also_if_the_trainer_dies_before_it_has_begun(project):
         import relight, torch
         relight.protect()
         loading = True
-        list(torch.utils.data.DataLoader(range(4), num_workers=1))
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
     """)
     process = project.start([sys.executable, "train.py"], stdin=subprocess.PIPE)
     worker = psutil.Process(int(process.stdout.readline()))

@@ -31,7 +31,8 @@ SCRIPT = """
         net = nn.Sequential(nn.Embedding(100, 8), nn.Flatten(), nn.BatchNorm1d(40), nn.Dropout(), nn.Linear(40, 4))
         adam = torch.optim.Adam(net.to(device).parameters())
         try:
-            for step, (x, y) in enumerate(DataLoader(TensorDataset(ids, labels), 8, num_workers=1)):
+            loader = DataLoader(TensorDataset(ids, labels), 8, num_workers=1, multiprocessing_context="fork")
+            for step, (x, y) in enumerate(loader):
                 if step == steps:
                     break
                 {in_loop}

@@ -52,7 +52,9 @@ def main(loaded_by_python: Collection[str]) -> None:
 def _run(program: Program, loaded_by_python: Collection[str]) -> None:
     """Run the program as `__main__`, with the arguments and the path that `python` would give it."""
     script = types.ModuleType("__main__")
-    vars(script).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(script).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        script.__annotations__ = {}
     sys.modules["__main__"] = script
     sys.orig_argv[1:] = program.words[bool(program.interpreter) :]
     sys.argv[:] = ["-m" if program.is_module else program.name, *program.arguments]

@@ -67,9 +67,11 @@ class Descendants:
         """Have each followed trainer's watchdog send it the signal, unless it has had it. They may be on any node."""
         folder = self._folder.followed()
         if self._requested != number and run_state_if_readable(folder).trainings.has_followed:
-            self._requested = number
-            with contextlib.suppress(OSError):
-                replace_file(folder.stop_request, f"{number} {time.time_ns()}")
+            self._requested, request = number, f"{number} {time.time_ns()}"
+            # Ranks that another node's command has started look only in their training's folder.
+            for asked in {folder, *(each for each in trainings_in(folder) if run_state_if_readable(each).group)}:
+                with contextlib.suppress(OSError):
+                    replace_file(asked.stop_request, request)
 
     def _after_ranks(self, then: Callable[[], None]) -> None:
         deadline = time.monotonic() + _RANKS_WAIT_S

@@ -312,7 +312,9 @@ def _open_streams(unbuffered):
 def _run_program(words):
     """Run `python WORDS...` as `__main__`, print an uncaught error, and return the exit code."""
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     try:
         if words[0] == "-m":
             sys.argv, sys.path[:0] = ["-m", *words[2:]], [os.getcwd()]

@@ -22,7 +22,7 @@ from relight.supervisor.watchdog.stacks import stack_text
 from relight.supervisor.watchdog.usage import ProcessUsage, catches_signal
 from relight.util.console import say
 from relight.util.errors import reason
-from relight.util.files import display_path, replace_file
+from relight.util.files import display_path, read_tail, replace_file
 from relight.util.process import ProcessId
 from relight.util.timeouts import SILENCE_LIMIT_S
 
@@ -30,6 +30,7 @@ EXIT_CODE_OF_A_HANG = 124  # as timeout(1) has it
 _HEARTBEAT_EVERY_S = 10.0
 _LIMIT_WHILE_STARTING_S = 60.0
 _SAVING_PAUSE_S = 30.0
+_MAX_REQUEST_BYTES = 64
 _TIMEOUT_ADVICE = "To have such a run ended, and a relight.Run restarted: --hang-timeout SECONDS"
 
 
@@ -62,9 +63,8 @@ class Watchdog:
         # `command` is given for a followed trainer: the folder in which its supervisor asks it to stop.
         self._process, self._stacks, self._timeout_s = psutil.Process(pid), StackClient(stack_socket), timeout_s
         self._events = EventWriter(events.folder, events.rank_info, events.role)  # The thread may move it.
-        self._memory, self._command, self._last_stop_request = memory, command, ""
-        with contextlib.suppress(OSError):  # One from before this trainer began is not meant for it.
-            self._last_stop_request = command.stop_request.read_text() if command else ""
+        self._memory, self._asking_folders = memory, [command, events.folder] if command else []
+        self._known_stop_requests = self._stop_requests()  # One from before this trainer began is not meant for it.
         self._run_state: ChangingRunState | None = ChangingRunState() if events.role is Role.OWN else None
         self._probe = LivenessProbe(self._process, self._stacks, self._events, memory, timeout_s)
         self._heartbeat = self._written = Heartbeat(rank=events.rank)
@@ -131,11 +131,14 @@ class Watchdog:
         return trainings.leaves_out(self._events.rank)
 
     def _pass_on_request_to_stop(self) -> None:
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
-            if self._command and (request := self._command.stop_request.read_text()) != self._last_stop_request:
-                self._last_stop_request, number = request, int(request.split()[0])
-                if number not in self._memory.signals():
+        for request in self._stop_requests() - self._known_stop_requests:
+            self._known_stop_requests.add(request)
+            with contextlib.suppress(ValueError, psutil.Error):
+                if (number := int(request.split()[0])) not in self._memory.signals():
                     self._process.send_signal(number)
+
+    def _stop_requests(self) -> set[bytes]:
+        return {read_tail(folder.stop_request, _MAX_REQUEST_BYTES) for folder in self._asking_folders} - {b""}
 
     def _judge_stall(self) -> None:
         """Report a hang if this is the lowest living rank, and all living ranks have been quiet for the limit."""
