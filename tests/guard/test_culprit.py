@@ -58,7 +58,7 @@ LOADERS = {
     ),
     "sorting collate": lambda: (DataLoader(sequences(False), 8, True, collate_fn=longest_first), lambda batch: batch),
     "sorting collate in workers": lambda: (
-        DataLoader(sequences(False), 8, True, collate_fn=longest_first, num_workers=1),
+        DataLoader(sequences(False), 8, True, collate_fn=longest_first, num_workers=1, multiprocessing_context="fork"),
         lambda batch: batch,
     ),
     "time first": lambda: (DataLoader(sequences(), 6, collate_fn=pad_sequence), lambda batch: batch),

@@ -6,6 +6,7 @@ import zipfile
 import psutil
 import pytest
 
+from relight.jobs.envs.python_env import Runtime
 from relight.jobs.index import find_job
 from support.commands import RELIGHT, is_gone, wait_until
 from support.jobs import WAITING
@@ -34,10 +35,14 @@ def test_a_job_outlives_the_terminal_and_its_own_head(jobs, project):
 def test_jobs_wait_for_gpus_in_their_order(jobs, project, two_gpus, monkeypatch):
     monkeypatch.setenv("NVML_BUSY_FILE", str(project.path / "busy"))
     (project.path / "busy").touch()
+    # A CUDA build of torch would try a kernel on these GPUs.
+    project.write("__version__ = '2.13.0+cpu'\ncuda = None\nhip = None", "cpu-build/torch/version.py")
+    project.write("", "cpu-build/torch/__init__.py")
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "cpu-build"))
     project.write(WAITING)
     first = jobs.submit("train.py", "never")
     status = jobs.wait_for_log(first, "waiting on GPUs '1'")
-    assert "CPU" in status["warnings"][0] or "+cpu" not in find_job(first).packages.read_text()
+    assert "CPU" in status["warnings"][0]
     assert jobs.call("shell", first, "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES").stdout == "1\n"
 
     both = jobs.submit("--gpus=2", "--nproc=1", "train.py", "go")
@@ -60,6 +65,29 @@ def test_jobs_wait_for_gpus_in_their_order(jobs, project, two_gpus, monkeypatch)
     assert "waiting on" not in jobs.log(dropped)
     said = jobs.call("submit", "--gpus=2", "train.py", code=2, env={"CUDA_VISIBLE_DEVICES": "1"}).stderr
     assert "could never start: it asks for 2 GPUs, and this machine has 1 under CUDA_VISIBLE_DEVICES=1" in said
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+def test_a_job_may_be_any_command(jobs, project):
+    project.write("""
+        import torch
+        model = torch.nn.Linear(1, 2)
+        for label in 0, 1, 2:
+            torch.nn.functional.cross_entropy(model(torch.ones(1, 1)), torch.tensor([label])).backward()
+            model.bias.data -= model.bias.grad
+    """)
+    job = jobs.submit("sh", "-c", 'echo "$0" && python train.py', "$two words")
+    status = jobs.wait_for_end(job, "failed")
+    assert (status["incidents"][0]["cause"], status["checkpoint"]["step"]) == ("label-out-of-range", 2)
+    assert "$two words\n" in jobs.log(job)
+
+
+def test_a_relight_without_torch_leaves_python_to_the_path(monkeypatch):
+    monkeypatch.setenv("PATH", "/bin")
+    assert Runtime().variables() == {"PATH": f"{os.path.dirname(sys.executable)}:/bin"}
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert Runtime().variables() == {}
 
 
 def write_wheel(folder, name, version):

@@ -59,6 +59,7 @@ def in_fork(work, *arguments):
     gc.freeze()  # Otherwise each fork's collections copy torch's heap, which takes seconds.
     child = os.fork()
     if not child:
+        torch.set_num_threads(1)  # Or two of autograd's threads race to replace the parent's thread pool.
         work(*arguments)
         sys.exit()
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

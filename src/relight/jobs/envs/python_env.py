@@ -1,6 +1,7 @@
 """The Python that a job trains in, and how a command gets into it."""
 
 import csv
+import importlib.util
 import io
 import os
 import sys
@@ -41,7 +42,8 @@ class Runtime:
         path = os.environ.get("PATH", os.defpath)
         if self.overlay:
             return {"PATH": programs + os.pathsep + path, "VIRTUAL_ENV": self.overlay}
-        return {} if programs in path.split(os.pathsep) else {"PATH": programs + os.pathsep + path}
+        is_only_a_tool = importlib.util.find_spec("torch") is None  # as under pipx
+        return {} if is_only_a_tool or programs in path.split(os.pathsep) else {"PATH": programs + os.pathsep + path}
 
 
 def own_command(*arguments: str | Path) -> list[str]:
