@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -183,6 +184,69 @@ def test_a_pool_that_trains_ends_as_it_does_under_python(project):
 
 
 @slow
+@pytest.mark.parametrize("pool", ["ProcessPoolExecutor(1, context)", "context.Pool(1)"])
+def test_a_pools_task_that_fails_is_saved_and_the_next_is_a_training_of_its_own(pool, project):
+    project.write(TRAINING, "lib.py")
+    project.write(f"""
+        import multiprocessing, torch, lib
+        from concurrent.futures import ProcessPoolExecutor
+        def task(width):
+            lib.train(width, "bad" if width == 3 else "finish")
+        context = multiprocessing.get_context("fork")
+        with {pool} as pool:
+            for width in 3, 4:
+                try:
+                    list(pool.map(task, [width]))
+                except IndexError:
+                    print("failed", width)
+    """)
+    result = project.relight("run", "train.py")
+    assert (result.returncode, result.stdout) == (0, "failed 3\n"), result.stderr
+    first, second = project.report()["trainings"]
+    assert (causes(first), first["checkpoint"]["step"], width_in(first)) == ([("label-out-of-range", 4)], 4, 3)
+    assert (second["status"], second["steps"]) == ("finished", 8)
+
+
+@slow
+def test_a_sweep_that_prunes_a_trial_has_finished(project):
+    project.write(TRAINING, "lib.py")
+    project.write("""
+        import subprocess, sys, lib
+        with subprocess.Popen([sys.executable, "lib.py", "3", "wait"], stdout=subprocess.PIPE) as poor:
+            poor.stdout.readline()
+            poor.terminate()
+        subprocess.run([sys.executable, "lib.py", "4", "finish"])
+    """)
+    result = project.relight("run", "train.py")
+    report = project.report()
+    assert (result.stderr, report["status"]) == ("", "finished")
+    assert [each["status"] for each in report["trainings"]] == ["interrupted", "finished"]
+
+
+@slow
+def test_a_relight_run_under_another(project):
+    result = shell(project, f"{shlex.join(RELIGHT)} run train.py 3 bad")
+    assert result.stderr.count("relight: label out of range") == 1, result.stderr
+    report = project.report("relight-runs/all-1")
+    assert (causes(report), report["checkpoint"]["step"]) == ([("label-out-of-range", 4)], 4)
+
+
+@slow
+def test_waiting_for_a_model_changes_no_result(project):
+    project.write("""
+        import os, torch
+        x, grad = torch.ones(1, requires_grad=True), torch.autograd.grad
+        if not os.fork():
+            torch.autograd.grad = lambda *args: [2 * each for each in grad(*args)]
+            os._exit(status=int(torch.autograd.grad(x.sum(), x)[0]))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        print(torch.compile(lambda: torch.nn.LayerNorm(1, 1, False)(x), backend="eager", fullgraph=True)().item())
+    """)
+    result = project.relight("run", "env", PYTHON, "train.py")
+    assert (result.returncode, result.stdout) == (0, "2\n0.0\n"), result.stderr
+
+
+@slow
 def test_workers_and_helpers_are_no_trainers(project):
     project.write("""
         import multiprocessing, sys, torch
@@ -235,7 +299,8 @@ def test_an_environment_with_torch_and_without_relight(start, project):
 @slow
 def test_a_process_that_relight_cannot_enter_is_named(project):
     project.write("import os, time, torch\nwhile not os.path.exists('go'): time.sleep(0.1)")
-    process = project.start([*RELIGHT, "run", "env", "-i", PYTHON, "train.py"])
+    project.write(TRAINING, "first.py")
+    process = project.start([*RELIGHT, "run", "sh", "-c", '"$0" first.py 3 finish; env -i "$0" train.py', PYTHON])
     assert "runs unprotected: it has loaded torch, but was started without" in process.stderr.readline()
     (project.path / "go").touch()
     assert project.finish(process).returncode == 0

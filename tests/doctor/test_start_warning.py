@@ -21,7 +21,7 @@ CPU = {"version": "2.6.0+cpu", "cuda": None}
     [
         ({}, {"gpus": "NVIDIA GeForce RTX 5090:12.0", "driver": "580.82.07"}, "warning: no kernel image"),
         ({}, {"gpus": f"NVIDIA B200:10.0,{A100}", "CUDA_VISIBLE_DEVICES": "GPU-0"}, "warning: no kernel image"),
-        ({}, {"gpus": A100, "driver": "470.82.01"}, "pip install"),
+        ({}, {"gpus": A100, "driver": "470.82.01"}, "warning: NVIDIA driver too old"),
         ({}, {"gpus": "", "NVML_INIT": "18"}, "rebooted"),
         (CPU, {"gpus": A100}, "CPU-only build"),
     ],

@@ -37,7 +37,8 @@ def test_jobs_wait_for_gpus_in_their_order(jobs, project, two_gpus, monkeypatch)
     (project.path / "busy").touch()
     # A CUDA build of torch would try a kernel on these GPUs.
     project.write("__version__ = '2.13.0+cpu'\ncuda = None\nhip = None", "cpu-build/torch/version.py")
-    project.write("", "cpu-build/torch/__init__.py")
+    real = "import sys; sys.path.remove(__path__[0].removesuffix('/torch')); del sys.modules['torch']; import torch"
+    project.write(real, "cpu-build/torch/__init__.py")
     monkeypatch.setenv("PYTHONPATH", str(project.path / "cpu-build"))
     project.write(WAITING)
     first = jobs.submit("train.py", "never")
@@ -77,9 +78,11 @@ def test_a_job_may_be_any_command(jobs, project):
             torch.nn.functional.cross_entropy(model(torch.ones(1, 1)), torch.tensor([label])).backward()
             model.bias.data -= model.bias.grad
     """)
-    job = jobs.submit("sh", "-c", 'echo "$0" && python train.py', "$two words")
+    project.write((project.path / "train.py").read_text().replace("0, 1, 2", "0, 1, 1, 1"), "first.py")
+    job = jobs.submit("sh", "-c", 'echo "$0" && python first.py && python train.py', "$two words")
     status = jobs.wait_for_end(job, "failed")
     assert (status["incidents"][0]["cause"], status["checkpoint"]["step"]) == ("label-out-of-range", 2)
+    assert "trainings/2/checkpoints/2" in jobs.call("status", job).stdout
     assert "$two words\n" in jobs.log(job)
 
 

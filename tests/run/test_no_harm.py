@@ -24,7 +24,7 @@ def step(value=1.0):
 SCRIPTS = {
     "torch.save in a pool": """
 from concurrent.futures import ProcessPoolExecutor
-with ProcessPoolExecutor(1) as pool:
+with ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")) as pool:
     pool.submit(torch.save, {"epoch": 1}, "own.pt").result()
 print(torch.load("own.pt"))
 """,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from relight.jobs.request import duration_text
 from relight.jobs.status import JobStatus
 from relight.record.metrics import RankMetrics
-from relight.report.text import headline, report_text
+from relight.report.text import headline
+from relight.report.trainings import command_text
 from relight.util.files import display_path
 from relight.util.format import counted, format_bytes, table
 
@@ -28,24 +29,24 @@ def status_text(status: JobStatus) -> str:
     paragraphs = ["\n".join(lines), _workers_table(status.workers)]
     run_state = status.report.run_state
     if status.is_latest and not (state.ended and run_state.live) and (run_state.program or run_state.incidents):
-        paragraphs.append(report_text(status.report))
+        paragraphs.append(command_text(status.report))
     return "\n\n".join([*filter(None, paragraphs), f"Log: {display_path(status.job.log)}"])
 
 
 def jobs_table(statuses: Sequence[JobStatus]) -> str:
     rows = [["JOB", "STATUS", "STEP", "RATE", "MEMORY", "SAVED", "RUN", ""]]
     for status in statuses:
-        report, is_running = status.report, status.report.status == "running"
+        report, is_running = status.report.lead, status.report.status == "running"
         fullest = max(status.workers, key=lambda worker: worker.host_bytes or 0, default=None) if is_running else None
         rows.append(
             [
                 status.job.id,
-                report.status,
+                status.report.status,
                 "-" if report.run_state.steps is None else str(report.run_state.steps),
                 _rate(fullest) if fullest else "-",
                 _against(fullest.host_bytes, fullest.host_limit_bytes) if fullest else "-",
                 str(report.checkpoint.step) if report.checkpoint else "-",
-                display_path(report.folder.path),
+                display_path(status.report.folder.path),
                 status.reason or next(map(headline, report.run_state.stops), ""),
             ]
         )

@@ -18,6 +18,8 @@ from relight.util.weak import WeakMap
 
 _MAX_REMEMBERED = 64  # A script may make an optimizer for every sample.
 
+BY_HAND = "the script"  # stands for an optimizer's class
+
 
 @dataclass(eq=False)
 class Trained:
@@ -103,7 +105,7 @@ class TrainingHistory(LoopListener):
             ]:
                 layers.append(weakref.ref(module))
         loose = [compat.weak_tensor(weight) for weight in unplaced.values() if _is_dense(weight)]
-        kind = "the script" if isinstance(optimizer, HandUpdate) else type(optimizer).__name__
+        kind = BY_HAND if isinstance(optimizer, HandUpdate) else type(optimizer).__name__
         new = self._by_optimizer[optimizer] = Trained(
             weakref.ref(optimizer), kind, len(optimizer.param_groups), layers, loose
         )

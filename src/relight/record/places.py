@@ -16,9 +16,15 @@ from relight.record.failed_batch import forget_failed_batch
 from relight.record.folder import OWN_PLACE, RunFolder
 from relight.record.rank_info import RankInfo, launch_named
 from relight.record.rank_join import join_group, start_or_join
+from relight.util.console import say
 from relight.util.locks import locked
 from relight.util.process import ProcessId
 
+OF_INNER_RUN = "inner"  # the key of a `relight run` under the command, which speaks for itself
+_STARTS_ANEW = (
+    "relight: this training starts anew, since several earlier ones had the same script and arguments. To resume such "
+    "trainings, give each its own relight.Run(dir=...)."
+)
 _MAX_SEARCHED = 20
 _FINISHED_KEPT = 4  # A sweep must not fill the disk.
 
@@ -104,6 +110,8 @@ def _free_place(root: RunFolder, whole: RunState, key: str, *, is_own: bool) -> 
     alike = [place for place, its_key in earlier.items() if its_key == key]
     if len(alike) == 1 and alike[0] not in taken and (root_is_free or alike[0] != OWN_PLACE):
         return alike[0]
+    if len(alike) > 1 and any(run_state_if_readable(root.of_training(place)).resumable for place in alike):
+        say(_STARTS_ANEW)
     if root_is_free and earlier.keys() <= {OWN_PLACE}:
         return OWN_PLACE
     folders = (root.trainings / str(number) for number in itertools.count(len(taken) + 1))

@@ -117,7 +117,7 @@ def report_text(report: Report) -> str:
 
 def status_line(report: Report) -> str:
     run_state = report.run_state
-    line = f"{display_path(report.folder.path)}: {run_state.program.name if run_state.program else 'the run'} "
+    line = f"{display_path(report.folder.path)}: {run_state.program.title if run_state.program else 'the run'} "
     verbs = {"queued": "is queued", "running": "is running", "interrupted": "was interrupted"}
     line += verbs.get(report.status, report.status)
     if report.trainings:
@@ -135,7 +135,7 @@ def status_line(report: Report) -> str:
         f"{skipped} skipped" if skipped else "",
         counted(run_state.restarts, "restart") if run_state.restarts else "",
         counted(actions["warned"], "warning") if actions["warned"] else "",
-        "" if actions else "no incidents",
+        "" if actions or (report.status == "failed" and not run_state.exit_code) else "no incidents",
     ]
     return f"{line} ({', '.join(filter(None, facts))})" if any(facts) else line
 

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from relight.record.checkpoint.manifest import SaveResult
+from relight.record.checkpoint.manifest import Checkpoint, SaveResult, resumable_step
+from relight.record.events.reader import RunState
 from relight.record.folder import RunFolder
 from relight.report.report import Report
 from relight.report.text import ending_text, report_text, resume_advice, save_result_text, saved_text, status_line
@@ -46,9 +47,21 @@ def closing_text(report: Report, folders: Sequence[RunFolder]) -> str:
         more, where = counted(len(ended) - _MAX_IN_FULL, "more training"), shlex.quote(display_path(report.folder.path))
         blocks.append(f"relight: {more} did not finish. See: relight report {where}")
     is_resumable = any(part.run_state.resumable and part.checkpoint for part in ended)
-    if is_resumable and report.run_state.program:
+    keys = [key for key in report.run_state.trainings.places.values() if key]
+    if is_resumable and len(set(keys)) == len(keys) and report.run_state.program:
         return "\n\n".join(blocks) + "\n" + resume_advice(report.run_state.program, report.folder)
     return "\n\n".join(blocks)
+
+
+def last_saved_text(folder: RunFolder, run_state: RunState, checkpoint: Checkpoint | None) -> str:
+    """Say what a training that has ended has left, and how far that is behind."""
+    remarks = []
+    if checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0):
+        why = "not all ranks could save their present state" if run_state.group else "the present state was lost"
+        remarks.append(f"That is the last snapshot: {why}.")
+    if checkpoint and run_state.resumable and (step := resumable_step(folder)) < checkpoint.step:
+        remarks.append(f"A resume starts from the snapshot of step {step}.")
+    return save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved, remarks=remarks))
 
 
 def _has_ended_early(training: Report) -> bool:
@@ -59,9 +72,7 @@ def _has_ended_early(training: Report) -> bool:
 def _ending_of(training: Report, *, is_one_of_several: bool) -> str:
     run_state, checkpoint = training.run_state, training.checkpoint
     checkpoint = checkpoint if checkpoint and checkpoint.created >= run_state.started else None
-    is_behind = checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0)
-    remarks = ["That is the last snapshot: the present state could not be saved."] if is_behind else []
-    saved = save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved, remarks=remarks))
+    saved = last_saved_text(training.folder, run_state, checkpoint)
     script = run_state.script if is_one_of_several and run_state.trainings.trainers else None
     heading = [f"relight: in {shlex.join(script.words)}:"] if script else []
     if stops := run_state.stops[:_MAX_STOPS_SHOWN]:

@@ -1,9 +1,7 @@
 """Following a process that the command has started, in case it comes to train. Imports no torch."""
 
 import functools
-import importlib
 import sys
-import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,10 +11,19 @@ from relight.record.events.writer import EventWriter, Role
 from relight.runtime.own_program import own_program
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.script_mode import ScriptMode
+from relight.runtime.signals import in_main_thread
 from relight.util.patches import Function, Patch
 
 # A launcher, a compile worker or a loader's worker does none of these, and so never gets relight's hooks on torch.
-_SIGNS_OF_A_MODEL = (Patch.NEW_MODULE, Patch.NEW_OPTIMIZER, Patch.BACKWARD, Patch.GRAD, Patch.NEW_GROUP)
+# `torch.compile` is among them so that it never traces the wrappers of the others.
+_SIGNS_OF_A_MODEL = (
+    Patch.NEW_PARAMETER,
+    Patch.NEW_OPTIMIZER,
+    Patch.BACKWARD,
+    Patch.GRAD,
+    Patch.NEW_GROUP,
+    Patch.COMPILE,
+)
 
 
 def follow(program: Program | None = None) -> ProtectedProcess | None:
@@ -51,6 +58,7 @@ class DescendantMode(ScriptMode):
         self.note_exit_codes()
         Patch.HARD_EXIT.install(hooks, self._around_hard_exit)
         Patch.PRINT_ERROR.install(hooks, self._around_print_error)
+        Patch.TASK_ERROR.install(hooks, self._around_task_error)
 
     def wake(self) -> None:
         self._signs.close()
@@ -59,20 +67,29 @@ class DescendantMode(ScriptMode):
     def _around_sign(self, patch: Patch, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if _is_helper():
             return original(*args, **kwargs)
+        self._signs.close()
+        is_outermost = patch.target() is original  # Otherwise the script's own wrapper has called, and must not again.
         self.wake()
-        if patch is Patch.NEW_MODULE:
-            return original(*args, **kwargs)
-        module, _, path = patch.targets[0].partition(":")  # By now the target is relight's real hook.
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))(*args, **kwargs)  # type: ignore[operator]
+        return (patch.target() if is_outermost else original)(*args, **kwargs)  # By now that is relight's real hook.
 
-    def _around_hard_exit(self, original: Function, code: int, /) -> None:
+    def _around_task_error(self, original: Function, wrapper: object, error: BaseException, /, *args: Any) -> None:
+        """End the training of a pool's task that has failed. The worker's next task is a training of its own."""
+        process = self.process
+        if process.placement and process.placement.is_placed and in_main_thread() and not process.events.rank_info:
+            self._fail(error)
+            process.end()
+            process.close(device_is_lost=True)  # It may be, and the slots go with the memory anyway.
+            follow(process.config.program)
+        original(wrapper, error, error.__traceback__)
+
+    def _around_hard_exit(self, original: Function, /, status: int) -> None:
         """End in good order. A fork of `multiprocessing` always leaves this way, and runs no exit handlers."""
         try:
-            if threading.current_thread() is threading.main_thread() and not self.process.shutdown.is_closed:
-                self._leaving = self._leaving or (SystemExit(code) if code else None)
+            if in_main_thread() and not self.process.shutdown.is_closed:
+                self._leaving = self._leaving or (SystemExit(status) if status else None)
                 self.process.at_exit()
         finally:
-            original(code or int(self.fails_on_exit))
+            original(status or int(self.fails_on_exit))
 
     def _around_print_error(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
         """Take the error that ends a child of `multiprocessing`, which calls no hook for it."""

@@ -251,6 +251,8 @@ class ProtectedProcess:
             self.training = Training(
                 self.config, self.events, self.reporter, self.memory, self._writer, self._stop_now, self.take_place
             )
+            if not self.placement:  # Under a command none was missed, and a search would make a fork copy its heap.
+                self.training.find_earlier_optimizers()
             if self._stack_server:
                 self._stack_server.follow(self.training.loop)
             self._writer.start_watchdog()

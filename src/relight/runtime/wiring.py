@@ -87,6 +87,13 @@ class Training:
         """Remove every hook."""
         self._undo.close()
 
+    def find_earlier_optimizers(self) -> None:
+        """Search the heap for those that the script has made before it asked for protection."""
+        if "torch._dynamo" in sys.modules:  # Making an optimizer imports it, so without it there is none to look for.
+            for optimizer in instances_of(Optimizer):
+                if "param_groups" in vars(optimizer):
+                    self.loop.register_optimizer(optimizer)
+
     def close_in_child(self, trainer_pid: int) -> bool:
         """Remove every hook in a forked child. Return whether it is a loader's worker, which is tied to the trainer."""
         is_worker = current_site().phase == "data"
@@ -158,7 +165,3 @@ class Training:
         install_kernels(self._undo, lambda: self.threads.current().guard)
         self._undo.callback(self.monitor.close)
         self._undo.callback(self.stop.request.uninstall)
-        if "torch._dynamo" in sys.modules:  # Making an optimizer imports it, so without it there is none to look for.
-            for optimizer in instances_of(Optimizer):
-                if "param_groups" in vars(optimizer):
-                    self.loop.register_optimizer(optimizer)

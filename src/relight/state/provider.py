@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from relight.loop.history import TrainingHistory
+from relight.loop.history import BY_HAND, TrainingHistory
 from relight.loop.tracker import LoopTracker
 from relight.record.checkpoint.manifest import POSITION
 from relight.state.discovery import companions_of, find_state, name_objects
@@ -126,7 +126,7 @@ class DiscoveredState:
         found = [replace(named, plain=is_customised(named.obj) and not has_own_format(named.obj)) for named in found]
         notes, latest = _on_other_threads(found, self._loop), self._history.latest
         lacks_weights = latest is not None and latest.is_gone and bool(latest.layers)
-        if latest and latest.optimizer() is None:
+        if latest and latest.optimizer() is None and (latest.is_gone or latest.kind != BY_HAND):
             what = f"Weights that {latest.kind} has trained" if latest.is_gone else f"The optimizer, {latest.kind},"
             notes.append(f"{what} could not be saved: the script no longer has {'them' if latest.is_gone else 'it'}.")
         if not lacks_weights and (step := self._history.last_step_of_dropped_model()):

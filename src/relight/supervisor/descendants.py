@@ -18,6 +18,7 @@ from relight.util.signals import ORDERS_TO_STOP
 _LOOK_EVERY_S = 2.0
 _RANKS_WAIT_S = 30.0
 _POLL_S = 0.02
+_MAX_SEARCHED = 20
 
 
 class Descendants:
@@ -89,13 +90,15 @@ class Descendants:
         return False
 
     def _look(self, *, search: bool) -> bool:
-        """Say what is not protected, and return whether a training has been seen."""
+        """Say what is not protected, and return whether a protected process trains. Beside one, others are helpers."""
         folder = self._folder.followed()
-        if not (has_trained := bool(self._state.of(folder).trainings.places)) and search:
+        latest = map(run_state_if_readable, trainings_in(folder, self._state.of(folder))[-_MAX_SEARCHED:])
+        trainers = (trainer for run_state in latest for trainer in run_state.trainings.trainers.values())
+        if search and not (is_training := any(trainer.process.may_be_alive() for trainer in trainers)):
             for what, why in self._search.new_gaps():
                 EventWriter(folder).gap(what, why, unsaid=True)
         for gap in self._state.of(folder).trainings.gaps:
             if gap.unsaid and gap not in self._said:
                 self._said.add(gap)
                 say(f"relight: {gap.what} runs unprotected: {gap.why}.")
-        return has_trained
+        return search and is_training

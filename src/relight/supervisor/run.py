@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
 from relight.record.launchers import present_launcher
+from relight.record.places import OF_INNER_RUN
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
 from relight.report.start_warning import start_warning
@@ -37,6 +39,8 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
     Spawner.check_settings()  # A refused run must leave no folder.
     events = start_or_join(config.program, folder, None if nodes else RankInfo.given_by(present_launcher()))
     config = dataclasses.replace(config, folder=str(events.folder.path))
+    if (outer := Command.inherited()) and outer.is_supervised:
+        EventWriter(outer.root).claimed(config.folder, OF_INNER_RUN)
     if not events.rank and (warning := start_warning()):
         say(warning)
     if events.rank_info:  # The user's own launcher has started this rank, and restarts it.

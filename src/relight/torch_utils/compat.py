@@ -346,7 +346,8 @@ def reads_a_value(op: Op) -> bool:
 
 
 def is_worker_loop(function: object) -> bool:
-    return function is loader_utils.worker._worker_loop
+    modules = map(sys.modules.get, ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"))
+    return any(function is module._worker_loop for module in modules if module)
 
 
 def ticket_of_next_request(iterator: Any) -> int:

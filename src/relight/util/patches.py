@@ -3,6 +3,7 @@
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -54,7 +55,13 @@ class Patch(enum.Enum):
     THREAD_EXCEPTHOOK = "threading:excepthook", None
     NEW_GROUP = "torch.distributed.distributed_c10d:_update_default_pg", "Knowing a rank before it trains"
     # In a process that the command has started
-    NEW_MODULE = "torch.nn:Module.__init__", None
+    NEW_PARAMETER = "torch.nn:Module.register_parameter", None
+    COMPILE = "torch:compile", None
+    TASK_ERROR = (
+        "concurrent.futures.process:_ExceptionWithTraceback.__init__ "
+        "multiprocessing.pool:ExceptionWithTraceback.__init__",
+        "Saving a pool's task that fails",
+    )
     HARD_EXIT = "os:_exit", None
     PRINT_ERROR = "traceback:print_exc", None
     # In a loader's worker
@@ -79,6 +86,11 @@ class Patch(enum.Enum):
 
     def __init__(self, targets: str, feature: str | None) -> None:
         self.targets, self.feature = targets.split(), feature
+
+    def target(self) -> Any:
+        """Return what the first target's name now stands for."""
+        module, _, path = self.targets[0].partition(":")
+        return functools.reduce(getattr, path.split("."), sys.modules[module])
 
     def install(self, undo: ExitStack, around: Function, prepare: Prepare | None = None) -> None:
         """Send each call of a target to `around(original, *args, **kwargs)`, until `undo` is closed.

@@ -277,3 +277,8 @@ class SaveResult:
     checkpoint: Checkpoint | None = None
     problem: str | None = None  # why nothing could be written
     remarks: Sequence[str] = ()  # what the user should know about the checkpoint
+
+
+def resumable_step(folder: RunFolder) -> int:
+    """Return the step of the newest checkpoint on disk from which a `Run` can resume, or 0."""
+    return next((checkpoint.step for checkpoint in list_checkpoints(folder)[0] if checkpoint.resumable), 0)

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from relight.incidents.incident import Outcome
-from relight.record.checkpoint.manifest import list_checkpoints
 from relight.record.config import RunConfig
-from relight.record.folder import RunFolder
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
 
@@ -27,8 +25,3 @@ class Launcher(Protocol):
 
     def run_attempt(self, config: RunConfig) -> Attempt:
         """Run the script to its end, and record and say whatever it could not itself."""
-
-
-def resumable_step(folder: RunFolder) -> int:
-    """Return the step of the newest checkpoint on disk from which a `Run` can resume, or 0."""
-    return next((checkpoint.step for checkpoint in list_checkpoints(folder)[0] if checkpoint.resumable), 0)

@@ -14,7 +14,7 @@ from relight.record.events.reader import RunState, run_state_if_readable, traini
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.launchers import is_launchers_error
-from relight.record.places import discard_snapshots
+from relight.record.places import OF_INNER_RUN, discard_snapshots
 from relight.report.report import Report
 from relight.report.trainings import closing_text
 from relight.supervisor.exit import classify_exit, explain_failed_launch
@@ -41,7 +41,8 @@ def conclude(
     is_stopping = told_to_stop or classify_exit(exit_code, None) == "interrupted"
     _wait_for_trainers(followed, _STOPPING_WAIT_S if is_stopping else _ORPHAN_WAIT_S if exit_code else 0)
     states = [_once_saved(folder, is_needed=bool(exit_code) or is_stopping) for folder in followed]
-    outcome = _outcome(states, own.outcome if own else classify_exit(exit_code, None), is_stopping and bool(exit_code))
+    of_command = own.outcome if own else classify_exit(exit_code, None)
+    outcome = _outcome(states, of_command, is_stopping=is_stopping, has_exit_code=bool(exit_code))
     status.drain()
     stops = [stop for run_state in states for stop in run_state.stops]
     if outcome == "failed" and exit_code and not (stops or own) and (found := _cause(root, program, status, states)):
@@ -50,8 +51,11 @@ def conclude(
         for folder, run_state in zip(followed, states, strict=True):
             _clear_away(folder, run_state)
     else:
+        places = run_state_if_readable(root).trainings.places.items()
+        inner = [root.of_training(place) for place, key in places if key == OF_INNER_RUN]
+        unspoken = [folder for folder in followed if folder not in inner]
         with contextlib.suppress(RecordError):
-            if message := closing_text(Report.of(root), followed or ([] if own else [root])):
+            if message := closing_text(Report.of(root), unspoken if followed or own else [root]):
                 say(f"\n{message}")
     if any(stop.ranks for stop in stops) and exit_code:
         exit_code = EXIT_CODE_OF_A_HANG
@@ -77,11 +81,13 @@ def _once_saved(folder: RunFolder, *, is_needed: bool) -> RunState:
     return run_state_if_readable(folder)
 
 
-def _outcome(states: Sequence[RunState], of_command: Outcome, was_stopped: bool) -> Outcome:
+def _outcome(states: Sequence[RunState], of_command: Outcome, *, is_stopping: bool, has_exit_code: bool) -> Outcome:
     outcomes = {"failed" if run_state.stops else run_state.training_outcome for run_state in states}
+    was_stopped = is_stopping and has_exit_code
     if "failed" in outcomes and not (was_stopped and not any(run_state.stops for run_state in states)):
         return "failed"
-    return "interrupted" if "interrupted" in outcomes or was_stopped else of_command
+    was_pruned = "finished" in outcomes and not (is_stopping or has_exit_code)  # A sweep ends its poor trials.
+    return "interrupted" if ("interrupted" in outcomes and not was_pruned) or was_stopped else of_command
 
 
 def _cause(root: RunFolder, program: Program, status: ExitStatus, states: Sequence[RunState]) -> Incident | None:
@@ -89,7 +95,8 @@ def _cause(root: RunFolder, program: Program, status: ExitStatus, states: Sequen
     asides = [aside for aside in run_state_if_readable(root).trainings.asides if aside.action == "stopped"]
     own = [aside for aside in asides if not (aside.is_secondary or is_launchers_error(aside.error_type))]
     if own:
-        return replace(own[-1], step=None)
+        last = f"That was the last uncaught error under {program.name}, which may have failed for another reason."
+        return replace(own[-1], step=None).with_details(*[last] * program.is_command)
     found = explain_failed_launch(status, None, os.path.basename(program.name))
     if found.cause != "killed" or status.exit_code < 0:
         return found

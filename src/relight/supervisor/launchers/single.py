@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from relight.record.checkpoint.manifest import POSITION
+from relight.record.checkpoint.manifest import POSITION, resumable_step
 from relight.record.checkpoint.persist import finalize_checkpoints
 from relight.record.config import RunConfig
 from relight.record.events.reader import RunState, run_state_if_readable
@@ -12,7 +12,7 @@ from relight.record.shm import SharedMemory
 from relight.report.text import ending_text, save_result_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
 from relight.supervisor.exit_status import ExitStatus
-from relight.supervisor.launchers.base import Attempt, resumable_step
+from relight.supervisor.launchers.base import Attempt
 from relight.supervisor.launchers.conclusion import conclude
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner

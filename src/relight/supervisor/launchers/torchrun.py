@@ -8,16 +8,17 @@ import time
 from dataclasses import dataclass
 
 from relight.incidents.incident import Outcome
-from relight.record.checkpoint.manifest import SaveResult, remove_unfinished
+from relight.record.checkpoint.manifest import remove_unfinished, resumable_step
 from relight.record.checkpoint.room import own_checkpoints
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.rank_info import RankInfo
-from relight.report.text import ending_text, resume_advice, save_result_text
+from relight.report.text import ending_text, resume_advice
+from relight.report.trainings import last_saved_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_failed_launch
-from relight.supervisor.launchers.base import Attempt, resumable_step
+from relight.supervisor.launchers.base import Attempt
 from relight.supervisor.launchers.conclusion import conclude
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
@@ -91,11 +92,7 @@ class TorchrunLauncher:
 
     def _say_ending(self, outcome: Outcome, run_state: RunState, program: Program, ranks: int) -> None:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
-        is_behind = checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0)
-        remarks = ["That is the last snapshot: not all ranks could save their present state."] if is_behind else []
-        if checkpoint and run_state.resumable and (step := resumable_step(self._events.folder)) < checkpoint.step:
-            remarks.append(f"A resume starts from the snapshot of step {step}.")
-        saved = save_result_text(SaveResult(checkpoint, None if checkpoint else run_state.not_saved, remarks=remarks))
+        saved = last_saved_text(self._events.folder, run_state, checkpoint)
         if outcome == "failed" and (stops := run_state.stops[:_MAX_STOPS_SHOWN]):
             say("\n" + ending_text([stop for stop in stops if stop.step == stops[0].step], saved, ranks))
         elif outcome == "interrupted":
