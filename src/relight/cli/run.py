@@ -16,6 +16,7 @@ from relight.record.launchers import TORCHRUN, is_launcher
 from relight.record.policy import POLICIES, Policy
 from relight.record.rank_info import RankInfo, launch_named
 from relight.util.errors import RecordError
+from relight.util.import_hooks import collector_paused
 
 
 def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
@@ -98,8 +99,9 @@ def run(
     """
     if sys.platform == "win32":
         raise CliError("`relight run` needs Linux; on Windows, use it inside WSL")
-    from relight.supervisor import run as supervisor
-    from relight.supervisor.launchers.torchrun import Nodes
+    with collector_paused():
+        from relight.supervisor import run as supervisor
+        from relight.supervisor.launchers.torchrun import Nodes
 
     check_ranks(wanted := dataclasses.replace(program_of(program, arguments, is_module=is_module), nproc=nproc))
     if node >= nodes or (nodes > 1 and not (nproc and folder and launch_id)):

@@ -11,6 +11,9 @@ if __name__ == "__main__":
     sys.path.insert(0, os.path.join(os.path.dirname(__file__), "site"))  # `python -I` has not looked there.
     __import__("_relight_finder").install()
     del sys.path[0]
-    from relight.runtime.script import main
+    from relight.util.import_hooks import collector_paused
+
+    with collector_paused():
+        from relight.runtime.script import main
 
     main(loaded_by_python)

@@ -73,6 +73,9 @@ def import_without_gc(name: str) -> None:
             gc.collect()  # Under python the import frees a model that the script has dropped.
         with collector_paused():
             execute(module)
+            if not gc.get_freeze_count():  # Into the oldest generation at once, and not by two more collections.
+                gc.freeze()
+                gc.unfreeze()
 
     sys.meta_path.insert(0, watcher := _Watcher(name, execute_without_collecting))
 
