@@ -46,6 +46,11 @@ class FitProgress:
         connector = trainer._checkpoint_connector
         checkpoint = connector.dump_checkpoint(weights_only=False) | state["checkpoint"]
         checkpoint["state_dict"] = module.state_dict() | state["checkpoint"]["state_dict"]
+        for (
+            callback
+        ) in trainer.checkpoint_callbacks:  # Or one whose folder is named for the time would forget its best.
+            if "dirpath" in (saved := checkpoint.get("callbacks", {}).get(callback.state_key, {})):
+                saved["dirpath"] = callback.dirpath
         connector._loaded_checkpoint = checkpoint
         try:
             module.on_load_checkpoint(checkpoint)
