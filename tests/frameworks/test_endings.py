@@ -88,3 +88,50 @@ def test_a_replay_gets_its_batch_through_accelerates_loader(project):
     assert project.relight("run", project.write(script), env=WITH_SUPPORT).returncode == 1
     found = json.loads(project.relight("replay", "--json", env=WITH_SUPPORT).stdout)
     assert (found["op"], found["samples"]) == ("sqrt", [13])
+
+
+@pytest.mark.parametrize("fit", ["fit_with_trainer", "fit_with_lightning"])
+def test_resume_adds_the_callback(fit, project):
+    project.write(f"""
+        import os, sys, torch
+        from support.frameworks import Net, {fit}
+        torch.manual_seed(0)
+        net, data = Net(), [{{"x": torch.randn(4), "labels": index % 3}} for index in range(32)]
+        calls = iter(range(99))
+
+        def kill_once(*_):
+            if next(calls) == 11 and os.path.exists("kill"):
+                os.unlink("kill"), os.kill(os.getpid(), 9)
+
+        net.layers.register_forward_hook(kill_once)
+        {fit}(net, data, "cpu")
+        print([each.tolist() for each in net.parameters()])
+    """)
+    expected = project.python("train.py", env=WITH_SUPPORT).stdout.splitlines()[-1]
+    (project.path / "kill").touch()
+    result = project.relight("run", "--resume", "--snapshot-every=4", "train.py", env=WITH_SUPPORT)
+    assert result.stdout.splitlines()[-1:] == [expected], result.stderr
+    assert project.report()["resumes"] == [{"step": 8, "check": "same"}]
+
+
+def test_lightning_keeps_its_best_checkpoint_in_a_folder_that_is_named_anew(project):
+    project.write("""
+        import os, lightning, torch
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch):
+                if self.global_step == 6 and not os.path.exists("killed"):
+                    open("killed", "w"), os.kill(os.getpid(), 9)
+                self.log("score", float(self.current_epoch))
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        best = lightning.pytorch.callbacks.ModelCheckpoint(f"out-{os.getpid()}", monitor="score")
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[best], logger=False, enable_progress_bar=False)
+        trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+        print(best.best_model_score.item(), os.path.exists(best.best_model_path))
+    """)
+    result = project.relight("run", "--resume", "--snapshot-every=1", "train.py")
+    assert result.stdout.endswith("0.0 True\n"), result.stderr

@@ -67,7 +67,7 @@ def test_no_snapshot_is_ever_due_in_a_replay():
     def is_due(**settings):
         config = RunConfig(program=Program(name="train.py"), folder="run", **settings)
         return Checkpointer(
-            Mock(step=0), Mock(), Mock(spoiled=False), Mock(rank_info=None), Mock(slots=[]), Mock(), config
+            Mock(step=0), Mock(), Mock(spoiled=False), Mock(rank_info=None), Mock(slots=[]), Mock(), config, Mock()
         ).is_due(0)
 
     assert (is_due(), is_due(replay_of="failed-run")) == (True, False)

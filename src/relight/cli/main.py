@@ -7,6 +7,7 @@ import click
 # Each is imported only when it is called, so that no command pays for another's dependencies.
 _COMMANDS = (
     "run",
+    "resume",
     "report",
     "replay",
     "explain",

@@ -34,6 +34,9 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     help="The run folder. A relight.Run script resumes an unfinished one.  [default: a new one under relight-runs/]",
 )
 @click.option(
+    "--resume", is_flag=True, help="Go on from this command's unfinished run, if it has one, and restart after faults."
+)
+@click.option(
     "--on-bad-batch",
     type=click.Choice(POLICIES),
     default="stop",
@@ -46,7 +49,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     type=click.IntRange(min=0),
     default=3,
     show_default=True,
-    help="How often to restart a relight.Run script that makes no progress.",
+    help="How often to restart a script that makes no progress.",
 )
 @click.option(
     "--snapshot-every",
@@ -72,6 +75,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
     folder: Path | None,
+    resume: bool,
     on_bad_batch: Policy,
     max_restarts: int,
     snapshot_every: int | None,
@@ -110,6 +114,7 @@ def run(
         program=wanted,
         folder=str(folder.absolute()) if folder else "",
         folder_was_named=folder is not None,
+        resumes=resume,
         policy=on_bad_batch,
         snapshot_every=snapshot_every,
         hang_timeout_s=hang_timeout,

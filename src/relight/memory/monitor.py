@@ -1,8 +1,11 @@
 """Watching the memory of a training loop."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
+
+from torch import Tensor
 
 from relight.attribution.incidents import IncidentBuilder
 from relight.incidents.incident import Incident
@@ -38,6 +41,7 @@ class MemoryMonitor(LoopListener):
         }
         if os.environ.get("RELIGHT_LEAK_FINDER") == "0":
             self._finders = {}
+        self.on_row: Callable[[StepRow], None] = lambda _: None
         self._fresh_from = 0  # the first autograd node of the present batch
         self._trained_in_eval_mode: set[int] = set()
         self._recorder = Recorder(loop.models, events)
@@ -51,7 +55,8 @@ class MemoryMonitor(LoopListener):
 
     def on_step(self, step: int, loss: float) -> None:
         with self._warn_once:
-            self._row = row = self._recorder.add_step(step, loss)
+            self._row = row = self._recorder.add_step(step, loss, self._learning_rate(), self._samples())
+            self.on_row(row)
             self._fresh_from = compat.next_node_number()
             for column, finder in self._finders.items():
                 if (value := getattr(row, column)) > 0 and (leak := finder.add(step, value)):
@@ -78,6 +83,17 @@ class MemoryMonitor(LoopListener):
 
     def close(self) -> None:
         self._recorder.close()
+
+    def _learning_rate(self) -> float:
+        """Return the rate that the step has used. One on a device would need a sync, and stays unknown."""
+        optimizer = self._loop.main_optimizer
+        rate = optimizer.param_groups[0].get("lr") if optimizer is not None and optimizer.param_groups else None
+        return float(rate) if isinstance(rate, (int, float)) else math.nan
+
+    def _samples(self) -> float:
+        current = self._loop.batches.current
+        samples = current[-1].samples if current and not isinstance(current[-1].keys, Tensor) else None
+        return hash(tuple(samples)) & 0xFFFFFFFF if samples else math.nan
 
     def _warn(self, leak: Leak) -> None:
         self._finders = {}  # Once is enough, and one leak may show in two measures.

@@ -35,7 +35,7 @@ class Recorder:
         self._next_slow_read = 0.0
         self._last_step_at = math.nan
 
-    def add_step(self, step: int, loss: float) -> StepRow:
+    def add_step(self, step: int, loss: float, learning_rate: float, samples: float) -> StepRow:
         now = time.monotonic()
         self._rows += 1
         if now >= self._next_slow_read or self._rows <= _FIRST_STEPS:
@@ -43,7 +43,8 @@ class Recorder:
         self._own = self._own or host.OwnMemory()
         step_s, self._last_step_at = now - self._last_step_at, now
         counters, host_bytes = read_counters(self._devices), self._own.read() + self._shared_bytes
-        row = StepRow(step, 1, time.time(), step_s, loss, *counters, host_process=host_bytes, **self._slow_columns)
+        named = {"host_process": host_bytes, "learning_rate": learning_rate, "samples": samples}
+        row = StepRow(step, 1, time.time(), step_s, loss, *counters)._replace(**named, **self._slow_columns)
         if self._writing:
             self._write(row)
         return row

@@ -31,6 +31,7 @@ class Command:
     hang_timeout_s: float | None
     rank_info: RankInfo | None  # if a launcher has started that `relight run` as one of several
     supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
+    resumes: bool = False
 
     @property
     def root(self) -> RunFolder:
@@ -51,6 +52,7 @@ class Command:
             snapshot_every=config.snapshot_every,
             hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
             rank_info=config.rank_info,
+            resumes=config.resumes,
             supervisor=ProcessId.current() if has_last_word else None,
         )
 

@@ -94,6 +94,7 @@ class RunConfig:
     rank_info: RankInfo | None = None
     reports_itself: bool = True  # False where one supervisor speaks for all ranks
     restarted: bool = False
+    resumes: bool = False  # whether a script without a `Run` goes on from the folder's checkpoint
     replay_of: str | None = None  # the run folder whose failure is to be replayed
     replay_batch: bool = True  # False: train up to the step, although its batch was recorded
 
@@ -119,6 +120,12 @@ class RunConfig:
         program = Program(name=name, arguments=arguments, cwd=cwd, **settings.pop("program"))
         rank_info = settings.pop("rank_info")
         return cls(program=program, rank_info=rank_info and RankInfo(**rank_info), **settings)
+
+    def options(self) -> list[str]:
+        """Return the options of `relight run` that stand for these settings, less the defaults."""
+        given = {"snapshot-every": self.snapshot_every, "hang-timeout": self.hang_timeout_s}
+        policy = [] if self.policy == "stop" else [f"--on-bad-batch={self.policy}"]
+        return [*["--resume"] * self.resumes, *policy, *(f"--{name}={value}" for name, value in given.items() if value)]
 
     def for_restart(self, folder: Path) -> "RunConfig":
         """Return the config of the next attempt, which resumes in `folder`."""

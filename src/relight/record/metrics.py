@@ -18,7 +18,8 @@ from relight.util.errors import RecordError, reason
 from relight.util.files import open_to_read, replace_file
 
 FORMAT = 1
-_MAX_ROWS = 8192
+_FIRST_COLUMNS = 14
+_MAX_ROWS = 7680
 _RECENT_ROWS = 1024  # These are never merged.
 _MERGED_ROWS = 2048
 _MAX_FILE_BYTES = 16 << 20
@@ -44,6 +45,8 @@ class StepRow(NamedTuple):
     host_limit: float = math.nan  # the cgroup's, or else the machine's memory
     cgroup_used: float = math.nan
     cgroup_cache: float = math.nan
+    learning_rate: float = math.nan  # of the leading optimizer's first group
+    samples: float = math.nan  # a hash of the latest batch's indices
 
     @property
     def host(self) -> float:
@@ -158,11 +161,12 @@ def read_steps(folder: RunFolder, rank: int = 0) -> list[StepRow]:
         return []  # A machine that goes down can leave the file empty.
     if version > FORMAT:
         raise RecordError(f"{path} has format {version}, and this relight reads up to {FORMAT}: upgrade relight")
-    if tuple(columns[: len(StepRow._fields)]) != StepRow._fields:
+    shared = min(len(columns), len(StepRow._fields))  # Columns have been added, and more may be.
+    if shared < _FIRST_COLUMNS or tuple(columns[:shared]) != StepRow._fields[:shared]:
         return []
-    layout = struct.Struct(f"{_ROW.format}{8 * (len(columns) - len(StepRow._fields))}x")  # Columns may be added.
+    layout = struct.Struct(f"<{shared}d{8 * (len(columns) - shared)}x")
     rows: list[StepRow] = []
-    for row in map(StepRow._make, layout.iter_unpack(content[: len(content) // layout.size * layout.size])):
+    for row in itertools.starmap(StepRow, layout.iter_unpack(content[: len(content) // layout.size * layout.size])):
         if 1 <= row.steps <= row.step < 2**53:
             while rows and rows[-1].step >= row.step:
                 rows.pop()
@@ -174,9 +178,10 @@ def _merge(rows: list[StepRow]) -> StepRow:
     """Merge rows into one, with the mean of step time and loss, and the maximum of each memory figure."""
     if len(rows) == 1:
         return rows[0]
-    step, steps, time, step_s, loss, *memory = zip(*rows, strict=True)
+    step, steps, time, step_s, loss, *memory, rate, _ = zip(*rows, strict=True)
     highest = (max(filter(math.isfinite, column), default=math.nan) for column in memory)
-    return StepRow(step[-1], sum(steps), time[-1], _mean(step_s, steps), _mean(loss, steps), *highest)
+    means = _mean(step_s, steps), _mean(loss, steps)
+    return StepRow._make([step[-1], sum(steps), time[-1], *means, *highest, rate[-1], math.nan])
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:

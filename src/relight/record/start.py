@@ -54,7 +54,9 @@ def wait_for_writers(folder: RunFolder, run_state: RunState) -> None:
 
 def refuse_if_taken(path: Path, run_state: RunState) -> None:
     """Raise RecordError if the folder holds a run that is live or finished."""
-    if users := run_state.processes if run_state.live else _supervisors(run_state):
+    followed = [trainer.process for trainer in run_state.trainings.trainers.values() if trainer.followed]
+    left_running = [process for process in followed if process.runs_here() and not run_state.trainings.outcome]
+    if users := run_state.processes if run_state.live else _supervisors(run_state) or left_running:
         owner = f"process {users[-1].pid} on {users[-1].host}"
         raise RecordError(f"{display_path(path)} is in use by {owner}. Name another folder.")
     if run_state.outcome == "finished":

@@ -100,6 +100,7 @@ class Report:
             "notes": [note for part in self.parts for note in part.run_state.notes],
             "dir": display_path(self.folder.path),
             "exit_code": self.run_state.exit_code,
+            "resumes": [{"step": step, "check": check} for step, check in lead.run_state.resumes],
             "protection": self._protection_json(),
             "trainings": [each._training_json() for each in self.trainings or [self] * self.has_seen_training],
         }

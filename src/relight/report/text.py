@@ -7,8 +7,19 @@ from collections.abc import Sequence
 from relight.incidents.causes.catalogue import cause_named
 from relight.incidents.incident import Incident
 from relight.record.checkpoint.exports import pretrained_folders
-from relight.record.checkpoint.manifest import LOOSE_TENSORS, MAIN_MODEL, OWNERS, POSITION, Checkpoint, SaveResult
+from relight.record.checkpoint.manifest import (
+    LOOPS,
+    LOOSE_TENSORS,
+    MAIN_MODEL,
+    OWNERS,
+    POSITION,
+    Checkpoint,
+    SaveResult,
+    has_loops,
+    resumable_step,
+)
 from relight.record.config import Program
+from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder
 from relight.report.report import Report
 from relight.util.files import display_path
@@ -62,7 +73,7 @@ def saved_text(checkpoint: Checkpoint) -> str:
     for name, entry in checkpoint.entries.items():
         if entry.kind == LOOSE_TENSORS:
             words[name] = f"{name} ({listed([key for key in entry.state if key != OWNERS])})"
-    names = [words.get(name, name) for name in checkpoint.entries]
+    names = [words.get(name, name) for name in checkpoint.entries if name != LOOPS]
     saved = f"Saved: {listed(names)} as of step {checkpoint.step}, in {display_path(checkpoint.path)}"
     if checkpoint.path.is_symlink():
         saved += f"\n  The disk was full, so that is a link to a temporary folder. Copy {checkpoint.path.resolve()}"
@@ -73,8 +84,13 @@ def saved_text(checkpoint: Checkpoint) -> str:
 def resume_advice(program: Program, folder: RunFolder) -> str:
     if program.cwd is None:  # A notebook or a prompt.
         return f"To resume: pass dir={display_path(folder.path)!r} to relight.Run or the callback."
+    needs_flag = has_loops(folder) or "--resume" in run_state_if_readable(folder).options
     if any(folder.jobs.glob("*/job.json")):  # `relight run` would train on the login node, and on one node's ranks.
-        return f"To resume: submit the job again, with --dir {shlex.quote(display_path(folder.path))}"
+        options = f"{'--resume ' * needs_flag}--dir {shlex.quote(display_path(folder.path))}"
+        return f"To resume: submit the job again, with {options}"
+    if needs_flag:
+        since = f" from step {step}" if (step := resumable_step(folder)) and not folder.trainings.exists() else ""
+        return f"To resume{since}: relight resume {shlex.quote(display_path(folder.path))}"
     return f"To resume: {program.command_with('--dir', display_path(folder.path))}"
 
 
@@ -152,6 +168,7 @@ def saved_lines(report: Report) -> list[str]:
         lines.append(saved_text(report.checkpoint))
         if report.checkpoint.created < report.run_state.started:
             lines.append("  An earlier run in this folder saved it.")
-        if report.run_state.resumable and report.run_state.program and report.status in ("failed", "interrupted"):
+        can_resume = report.run_state.resumable or has_loops(report.folder)
+        if can_resume and report.run_state.program and report.status in ("failed", "interrupted"):
             lines.append(resume_advice(report.run_state.program, report.folder))
     return lines

@@ -16,6 +16,7 @@ from relight.runtime.descendant import follow
 from relight.runtime.own_program import own_program
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.replay_mode import ReplayMode
+from relight.runtime.resuming_mode import ResumingMode
 from relight.runtime.script_mode import ScriptMode
 
 
@@ -26,7 +27,10 @@ def activate(
     command: Command | None = None,
 ) -> ScriptMode:
     """Protect this process as a script. The hooks on torch follow as soon as it is imported."""
-    mode = (ReplayMode if config.replay_of else ScriptMode)(events, config, ask_for_standby, command)
+    resumes = config.resumes and not config.rank_info
+    kind = ReplayMode if config.replay_of else ResumingMode if resumes else ScriptMode
+    mode = kind(events, config, ask_for_standby, command)
+    mode.prepare()
     mode.process.start()
     return mode
 

@@ -24,6 +24,7 @@ from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
 from relight.runtime.resume import newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
+from relight.runtime.script_position import ScriptPosition
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.distributed.rank_ownership import part_of, without_replicas
 from relight.state.inventory import State
@@ -59,6 +60,7 @@ class Checkpointer(LoopListener):
         memory: SharedMemory,
         writer: WriterProcess,
         config: RunConfig,
+        position: ScriptPosition,
     ) -> None:
         # After a restart the slots hold what a single process resumes from.
         self.discovered = DiscoveredState(loop, history, automatic=not config.restarted or events.rank_info is not None)
@@ -67,7 +69,7 @@ class Checkpointer(LoopListener):
         self.schedule = SnapshotSchedule(self._snapshotter, config.snapshot_every)
         self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
         self._enabled = config.replay_of is None
-        self._first_step = 0
+        self._position, self._is_regular, self._first_step = position, config.snapshot_every is not None, 0
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
         self._history, self._said_device = history, False
         self._said_failures: set[str] = set()
@@ -87,6 +89,10 @@ class Checkpointer(LoopListener):
 
     def declare(self, state: DeclaredState) -> None:
         self.provider = state
+
+    def switch_off(self) -> None:
+        """Save nothing more, since what the script has now must not hide the run's checkpoints."""
+        self._enabled, self._first_step = False, self._loop.step
 
     def release_run(self) -> None:
         """Go back from a `Run` to automatic snapshots, for a process that goes on to other training."""
@@ -111,7 +117,7 @@ class Checkpointer(LoopListener):
         is_due = may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer()
         # An untrained model must not replace the snapshot of one that is gone.
         if is_due and not self._history.has_ended_by(self.schedule.last_step or 0):
-            self.snapshot(self.discovered.for_snapshot, overlap=True)
+            self._position.at_fetch(self._snapshot_with_place)
 
     def on_pass_end(self) -> None:
         self.finish_copy()
@@ -135,8 +141,16 @@ class Checkpointer(LoopListener):
             self.snapshot(self.discovered.for_snapshot)
 
     def on_step(self, step: int, loss: float) -> None:
-        if not self._loop.batch_driven and self.provider.automatic and self.is_due(step):
-            self.snapshot(self.discovered.for_snapshot)
+        if (
+            (not self._loop.batch_driven or self._position.fetches_in_body)
+            and self.provider.automatic
+            and self.is_due(step)
+        ):
+            self._position.after_step(self._snapshot_with_place, also_now=self._is_regular)
+
+    def _snapshot_with_place(self) -> None:
+        is_fetching = self._position.fetching is not None
+        self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()), overlap=is_fetching)
 
     def on_cell_end(self) -> None:
         self.discovered.search_again()
@@ -360,7 +374,7 @@ class Checkpointer(LoopListener):
         if not device_fault():  # Freeing a tensor after a device fault can abort the process.
             gc.collect()
         self._loop.models.search()
-        state = self.provider.everything(error)
+        state = self._position.added_to(self.provider.everything(error))
         if parameter_bytes(state.objects) > _SLOW_TO_WRITE_BYTES:
             if not self._loop.may_have_trained:
                 raise RecordError("the model is large, and this run has not trained it.")

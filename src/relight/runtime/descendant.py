@@ -44,6 +44,7 @@ class DescendantMode(ScriptMode):
             policy=command.policy,
             snapshot_every=command.snapshot_every,
             hang_timeout_s=command.hang_timeout_s,
+            resumes=command.resumes,
         )
         super().__init__(EventWriter(command.root, role=Role.BYSTANDER), config, command=command)
         self._signs = ExitStack()

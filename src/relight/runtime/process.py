@@ -22,6 +22,7 @@ from relight.record.policy import Policy
 from relight.record.rank_join import move_together
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
+from relight.runtime.automatic_callbacks import add_callbacks
 from relight.runtime.mode import Mode
 from relight.runtime.own_program import own_program
 from relight.runtime.placement import Placement, can_replay
@@ -89,6 +90,8 @@ class ProtectedProcess:
         _watch_forks()
         if self.placement or self.events.rank_info:  # Any process under a command may become a rank.
             self.hooks.callback(when_imported("torch", switch_on_flight_recorder))
+        if self.config.resumes:
+            add_callbacks(self.hooks)
         if at_import:
             self.protect_once_imported()
 

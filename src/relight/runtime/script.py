@@ -15,9 +15,12 @@ from relight.record.config import Program, RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.runtime.bootstrap import activate
+from relight.runtime.script_mode import ScriptMode
 from relight.runtime.standby import StandbySocket
 from relight.supervisor.leftovers import hide_mark
+from relight.util.console import say
 from relight.util.descriptors import mark_as_followed
+from relight.util.errors import RecordError
 from relight.util.import_hooks import SLOW_MODULES, import_without_gc
 from relight.util.process import ProcessId
 from relight.util.shadowing import forget_shadowed
@@ -37,9 +40,13 @@ def main(loaded_by_python: Collection[str]) -> None:
         standby.note_imports()
     events = EventWriter(RunFolder.at(config.folder), config.rank_info)
     events.joined(ProcessId.current())
-    mode = activate(events, config, standby.ask_for_standby if standby else None, Command.inherited())
     try:
-        _run(config.program, loaded_by_python)
+        mode = activate(events, config, standby.ask_for_standby if standby else None, Command.inherited())
+    except RecordError as refusal:
+        say(f"relight: {refusal}")
+        sys.exit(2)
+    try:
+        _run(config.program, loaded_by_python, mode)
     except SystemExit as leaving:
         mode.script_exited(leaving)
         raise
@@ -49,7 +56,7 @@ def main(loaded_by_python: Collection[str]) -> None:
         raise
 
 
-def _run(program: Program, loaded_by_python: Collection[str]) -> None:
+def _run(program: Program, loaded_by_python: Collection[str], mode: ScriptMode) -> None:
     """Run the program as `__main__`, with the arguments and the path that `python` would give it."""
     script = types.ModuleType("__main__")
     vars(script).update(__builtins__=builtins, __loader__=BuiltinImporter)
@@ -70,7 +77,7 @@ def _run(program: Program, loaded_by_python: Collection[str]) -> None:
     else:
         _import_from(os.path.dirname(os.path.realpath(path)), loaded_by_python)
         vars(script).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+        exec(mode.code_of(path) or compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
 
 
 def _import_from(folder: str, loaded_by_python: Collection[str]) -> None:

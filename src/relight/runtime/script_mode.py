@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import TYPE_CHECKING
 
 from relight.record.command import Command
@@ -39,6 +39,13 @@ class ScriptMode(Mode):
         self.fails_on_exit = False  # The script has ended well, and its last checks have not.
         self._ask_for_standby = ask_for_standby
         self._leaving: SystemExit | None = None
+
+    def prepare(self) -> None:
+        """The script is about to be run."""
+
+    def code_of(self, file: str) -> CodeType | None:
+        """Return the code to run for the script, if that is not simply its file's."""
+        return None
 
     def take_excepthook(self) -> None:
         Patch.EXCEPTHOOK.install(self.process.hooks, self._around_excepthook)
@@ -103,11 +110,14 @@ class ScriptMode(Mode):
         try:
             training.finish()
         except Exception as error:
-            self._fail(error)
-            self.fails_on_exit = True
-            _fail_on_exit()
+            self.fail_at_exit(error)
         else:
             self.process.reporter.sum_up(training.loop.step)
+
+    def fail_at_exit(self, error: BaseException) -> None:
+        self._fail(error)
+        self.fails_on_exit = True
+        _fail_on_exit()
 
     def _fail(self, error: BaseException, print_traceback: Callable[[], object] | None = None) -> None:
         hide_own_frames(error)

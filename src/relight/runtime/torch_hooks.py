@@ -13,6 +13,7 @@ from relight.loop.listener import LoopListener
 from relight.record.checkpoint.room import is_on_same_disk, make_room
 from relight.record.events.writer import EventWriter
 from relight.runtime.graph_hooks import GraphHooks
+from relight.runtime.script_position import ScriptPosition
 from relight.runtime.step_hooks import Arguments
 from relight.runtime.threads import TrainingThreads
 from relight.runtime.workers import around_process_start
@@ -30,9 +31,15 @@ class TorchHooks(LoopListener):
     """Installs the hooks and patches. No error of relight's own gets from one of them to the script."""
 
     def __init__(
-        self, threads: TrainingThreads, events: EventWriter, undo: ExitStack, on_rank: Callable[[], None]
+        self,
+        threads: TrainingThreads,
+        position: ScriptPosition,
+        events: EventWriter,
+        undo: ExitStack,
+        on_rank: Callable[[], None],
     ) -> None:
         self._threads, self._events, self._undo, self._on_rank = threads, events, undo, on_rank
+        self._position = position
         self._graphs, self._follows_groups = GraphHooks(threads), False
         self._warn_once = WarnOnce("Following the optimizer's step")
 
@@ -41,6 +48,7 @@ class TorchHooks(LoopListener):
             Patch.NEW_OPTIMIZER: self._around_new_optimizer,
             Patch.NEXT_INDEX: self._around_request,
             Patch.NEXT_BATCH: self._around_fetch,
+            Patch.OPEN_LOADER: self._position.around_open,
             Patch.BACKWARD: self._around_backward,
             Patch.GRAD: self._around_grad,
             Patch.SCALER_STEP: self._around_scaler_step,
@@ -76,10 +84,19 @@ class TorchHooks(LoopListener):
             self._on_rank()
 
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
+        if not compat.has_yielded(iterator):
+            self._position.passes.before_first_request(iterator)
         return self._threads.current().loop.batches.around_request(original, iterator)
 
     def _around_fetch(self, original: Function, iterator: LoaderIterator, /) -> Any:
-        return self._threads.current().loop.fetch_batch(original, iterator)
+        self._position.fetching = iterator
+        try:
+            return self._threads.current().loop.fetch_batch(original, iterator)
+        except StopIteration:
+            self._position.passes.note_end(iterator)
+            raise
+        finally:
+            self._position.fetching = None
 
     def _around_substep_end(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._threads.current().loop.next_in_group()

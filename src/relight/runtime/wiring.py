@@ -18,7 +18,7 @@ from relight.loop.tracker import LoopTracker
 from relight.memory.monitor import MemoryMonitor
 from relight.memory.oom.oom_context import is_out_of_memory
 from relight.record.config import RunConfig
-from relight.record.events.writer import EventWriter
+from relight.record.events.writer import EventWriter, Role
 from relight.record.policy import Policy
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
@@ -29,6 +29,8 @@ from relight.runtime.first_signs import FirstSigns, UnsavedWarning
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
+from relight.runtime.resume_check import ResumeCheck
+from relight.runtime.script_position import ScriptPosition
 from relight.runtime.stalled_device import StalledDevice
 from relight.runtime.stop_points import StopPoints
 from relight.runtime.threads import ThreadTraining, TrainingThreads
@@ -65,17 +67,30 @@ class Training:
         self.loop, self.builder, self.gate = loop, main.builder, (gate := main.gate)
         self.history = TrainingHistory(loop)
         self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
-        self.checkpointer = Checkpointer(loop, self.history, gate.weights, events, memory, writer, config)
+        self.resume_check = ResumeCheck(events)
+        self.monitor.on_row = self.resume_check.compare
+
+        def keeps_place() -> bool:  # Only a supervisor gives that memory, and only it can start the script again.
+            is_own = (
+                bool(config.shared_memory) and events.role is Role.OWN and not (events.rank_info or config.replay_of)
+            )
+            return is_own and not self.checkpointer.declared
+
+        self.position = position = ScriptPosition(loop, gate, keeps_place)
+        self.checkpointer: Checkpointer = Checkpointer(
+            loop, self.history, gate.weights, events, memory, writer, config, position
+        )
         self.batch_notes = BatchNotes(events, memory)
         self.stalled_device = StalledDevice()
-        self.stop = StopPoints(loop, self.checkpointer, stop_now)
-        hooks = TorchHooks(self.threads, events, self._undo, on_training)
+        self.stop = StopPoints(loop, self.checkpointer, position, stop_now)
+        hooks = TorchHooks(self.threads, position, events, self._undo, on_training)
         self._unsaved = UnsavedWarning(loop, self.checkpointer, events)
         self.threads.is_pinned = main.by_hand.is_counted_elsewhere = lambda: self.checkpointer.declared
         gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
         gate.keep_good_state = LastGoodState(self.checkpointer, events).keep
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
+        loop.add_listeners(position, self.resume_check)
         loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)
         loop.add_listeners(UntrackedStateWarning(self.checkpointer, events), self.stalled_device, self._unsaved)
         with ExitStack() as on_error:
@@ -117,7 +132,9 @@ class Training:
     @may_sync
     def finish(self) -> None:
         """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
+        self.position.close()
         self.loop.notice_update()
+        self.resume_check.finish()
         self._unsaved.note_reason()
         self.gate.final_check()
         self.monitor.final_check()
@@ -164,4 +181,5 @@ class Training:
         hooks.install()
         install_kernels(self._undo, lambda: self.threads.current().guard)
         self._undo.callback(self.monitor.close)
+        self._undo.callback(self.position.close)
         self._undo.callback(self.stop.request.uninstall)

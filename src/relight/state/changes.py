@@ -17,7 +17,7 @@ Settings = dict[str, list[dict[str, Any]]]  # by optimizer, for each parameter g
 def program_changes(now: RunState) -> list[str]:
     """Return how the latest start in a run folder differs from the one that it resumes."""
     before = now.earlier
-    while before and not before.resumable:  # Past those that were refused.
+    while before and not (before.resumable or before.trainings.trainers):  # Past those that were refused.
         before = before.earlier
     if not (before and before.program and now.program):
         return []
@@ -35,6 +35,29 @@ def program_changes(now: RunState) -> list[str]:
 def settings_of(objects: Mapping[str, Any]) -> Settings:
     optimizers = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
     return {name: list(map(_settings_of_group, optimizer.param_groups)) for name, optimizer in optimizers.items()}
+
+
+def plain_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Return each group's settings, less those that are tensors, which may be on a device."""
+    groups = (
+        {key: value for key, value in group.items() if not isinstance(value, Tensor)}
+        for group in optimizer.param_groups
+    )
+    return list(map(_settings_of_group, groups))
+
+
+def apply_mended(objects: Mapping[str, Any], asked: Settings, saved: Settings) -> list[str]:
+    """Give loaded optimizers the settings that the script has changed, unless training had changed them. Say so."""
+    applied: dict[str, None] = {}
+    left = {name: [dict(group) for group in groups] for name, groups in saved.items()}
+    for name in asked.keys() & saved.keys():
+        for group, new, old in zip(objects[name].param_groups, asked[name], left[name], strict=False):
+            for key in new.keys() & old.keys():
+                is_scheduled = key == "lr" and "initial_lr" in group
+                if new[key] != old[key] and not is_scheduled and _settings_of_group(group).get(key) == old[key]:
+                    applied[f"{name} now has {key}={new[key]}, and had {old[key]}."] = None
+                    group[key] = old[key] = new[key]
+    return [*applied, *overridden(asked, left)]
 
 
 def overridden(asked: Settings, saved: Settings) -> list[str]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relight.record.checkpoint.manifest import (
+    LOOPS,
     LOOSE_TENSORS,
     OWNERS,
     POSITION,
@@ -131,7 +132,7 @@ class CheckpointReader:
 
     def left_behind(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> list[str]:
         """Return what `load` leaves out of the schedulers, scalers, other objects and loose tensors."""
-        taken = {POSITION, *names.values()}
+        taken = {POSITION, LOOPS, *names.values()}
         others = [name for name, entry in self.entries.items() if entry.kind == "object" and name not in taken]
         loaded = {key for _, key, _ in self._loose_tensors(objects, names)}
         return [*others, *(key for _, key, _ in self._owners() if key not in loaded)]
@@ -153,7 +154,7 @@ class CheckpointReader:
         """Return, for each object, the name of its entry. Raises RecordError unless exactly one entry fits."""
         names: dict[str, str] = {}
         for name, obj in objects.items():
-            taken = (POSITION, *names.values())
+            taken = (POSITION, LOOPS, *names.values())
             free = [saved for saved, entry in self.entries.items() if entry.kind == kind_of(obj) and saved not in taken]
             same_variable = [saved for saved in free if self.entries[saved].variable == name]
             candidates = same_variable or ([name] if name in free else list(free))
@@ -173,6 +174,16 @@ class CheckpointReader:
                     f"{key} has shape {tuple(parameter.shape)}, and the saved one {tuple(saved_tensor.shape)}"
                 )
         return names
+
+    def fits(self, name: str, obj: Any) -> bool:
+        return self.entries[name].kind == kind_of(obj) and self._misfit(name, obj) is None
+
+    def check_fit(self, objects: Mapping[str, Any]) -> None:
+        """Raise RecordError unless each object fits the entry of its name."""
+        for name, obj in objects.items():
+            if not self.fits(name, obj):
+                why = self._misfit(name, obj) if self.entries[name].kind == kind_of(obj) else None
+                raise RecordError(f"{name} does not fit: {why or f'it is now of type {type_of(obj)}'}")
 
     def _contains(self, outer: str, inner: str) -> bool:
         """Return whether one saved model has all the keys of another under some prefix."""

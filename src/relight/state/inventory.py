@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relight.record.checkpoint.manifest import LOOSE_TENSORS, OWNERS, POSITION
+from relight.record.checkpoint.manifest import LOOPS, LOOSE_TENSORS, OWNERS, POSITION
 from relight.state.discovery import unique_file_name
 from relight.state.distributed.unsupported import refusals
 from relight.state.serialize.objects import Described, NamedObject, describe
@@ -97,8 +97,8 @@ class Inventory:
             self.note_failure(named.name, reason(error), matters=not self._is_untrained_model(named))
             return
         self.entries.append(entry)
-        self.notes += entry.notes
-        self.is_whole &= entry.encoded.is_whole or named.name == POSITION
+        self.notes += entry.notes if named.name != LOOPS else []
+        self.is_whole &= entry.encoded.is_whole or named.name in (POSITION, LOOPS)
 
     def _is_untrained_model(self, named: NamedObject) -> bool:
         if named is self._state.objects[0] or not isinstance(named.obj, nn.Module):
@@ -106,7 +106,8 @@ class Inventory:
         return {id(weight) for weight, _ in self._trained()}.isdisjoint(map(id, parameters_in(named.obj)))
 
     def _check_trained(self) -> None:
-        saved = set[tuple[int, int]]().union(*(entry.encoded.addresses for entry in self.entries))
+        entries = (entry for entry in self.entries if entry.named.name != LOOPS)  # `restore` does not look there.
+        saved = set[tuple[int, int]]().union(*(entry.encoded.addresses for entry in entries))
         for named in self._state.objects:
             if named.only_checked and not saved.issuperset(map(compat.address_of, _changed_by(named.obj))):
                 self.notes.append(

@@ -15,7 +15,7 @@ def record(objects: Mapping[str, Any], holding_gradients: Container[Optimizer]) 
     for name, obj in objects.items():
         if isinstance(obj, nn.Module):
             found[name] = {
-                "training": [module.training for module in modules_in(unwrap(obj))],
+                "training": [getattr(module, "training", True) for module in modules_in(unwrap(obj))],
                 "requires_grad": [parameter.requires_grad for parameter in parameters_in(obj)],
             }
         elif isinstance(obj, Optimizer) and obj in holding_gradients:

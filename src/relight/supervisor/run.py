@@ -7,15 +7,19 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from relight.record.checkpoint.manifest import has_loops, resumable_step
 from relight.record.command import Command
-from relight.record.config import RunConfig
+from relight.record.config import Program, RunConfig
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
+from relight.record.folder import RunFolder
 from relight.record.launchers import present_launcher
 from relight.record.places import OF_INNER_RUN
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
+from relight.record.resuming import checkpoint_to_reenter, refusal, unfinished_run_of
+from relight.record.start import refuse_if_taken, wait_for_writers
 from relight.report.start_warning import start_warning
 from relight.report.text import ending_text, resume_advice
 from relight.supervisor.launchers.base import Launcher
@@ -37,8 +41,19 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
     if nodes and nodes.own:
         return follow_first_node(config, nodes)
     Spawner.check_settings()  # A refused run must leave no folder.
-    events = start_or_join(config.program, folder, None if nodes else RankInfo.given_by(present_launcher()))
+    rank_info = None if nodes else RankInfo.given_by(present_launcher())
+    if config.resumes and (folder := folder or unfinished_run_of(config.program)):
+        config = dataclasses.replace(config, folder_was_named=True)
+        if RunFolder(folder).header.exists() and not rank_info:
+            refuse_if_taken(folder, run_state := run_state_if_readable(run_folder := RunFolder.open(folder)))
+            wait_for_writers(run_folder, run_state)
+            _check_resumable(config.program, run_folder)
+    elif folder and has_loops(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
+        say(f"relight: starting anew. To go on from step {resumable_step(RunFolder(folder))} instead, add --resume.")
+    events = start_or_join(config.program, folder, rank_info)
     config = dataclasses.replace(config, folder=str(events.folder.path))
+    if config.options() and not events.rank:
+        EventWriter(events.folder).options_given(config.options())
     if (outer := Command.inherited()) and outer.is_supervised:
         EventWriter(outer.root).claimed(config.folder, OF_INNER_RUN)
     if not events.rank and (warning := start_warning()):
@@ -49,11 +64,18 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
     return Supervisor(config, events, launcher, RestartPolicy(max_restarts)).run()
 
 
+def _check_resumable(program: Program, folder: RunFolder) -> None:
+    """Raise RecordError before anything has started, if the folder's training would be passed over."""
+    if (checkpoint := checkpoint_to_reenter(folder)) and (program.is_command or program.nproc):
+        raise RecordError(refusal(checkpoint, "it was saved by one script that relight had started itself"))
+
+
 class Supervisor:
     """Runs attempts for as long as the restart policy allows, and records the end of the run."""
 
     def __init__(self, config: RunConfig, events: EventWriter, launcher: Launcher, policy: RestartPolicy) -> None:
         self._config, self._events, self._launcher, self._policy = config, events, launcher, policy
+        self._has_advised = False
 
     def run(self) -> int:
         """Return the last attempt's exit code, or minus the signal that ended it."""
@@ -66,7 +88,13 @@ class Supervisor:
         if outcome == "finished" and spawner.told_to_stop and run_state_if_readable(self._events.folder).resumable:
             outcome = "interrupted"  # The script's own handler has ended it in good order.
         self._events.ended(outcome, attempt.exit_code)
+        if outcome != "finished" and not self._has_advised and self._has_trained() and has_loops(self._events.folder):
+            say(resume_advice(config.program, self._events.folder))
         return attempt.exit_code
+
+    def _has_trained(self) -> bool:
+        run_state = run_state_if_readable(self._events.folder)
+        return bool(run_state.steps) and (not self._config.resumes or not run_state.earlier)
 
     def _restart(self, fault: Fault) -> bool:
         """Ask the policy, say and record its decision, and return whether there is another attempt."""
@@ -80,6 +108,7 @@ class Supervisor:
             if fault.may_be_the_data and not self._config.program.nproc:  # A replay is one process.
                 self._diagnose(fault)
             if fault.saved_step:
+                self._has_advised = True
                 say(resume_advice(self._config.program, self._events.folder))
             return False
         self._events.restarted(fault.batch if decision.action == "drop" else None)

@@ -368,6 +368,28 @@ def has_yielded(iterator: LoaderIterator) -> bool:
     return iterator._num_yielded > 0
 
 
+def batches_given(iterator: LoaderIterator) -> int:
+    return iterator._num_yielded
+
+
+def set_batches_given(iterator: LoaderIterator, count: int) -> None:
+    iterator._num_yielded = count
+
+
+def workers_of(iterator: LoaderIterator) -> int:
+    return iterator._num_workers
+
+
+def drop_request(iterator: Any) -> None:
+    """Pass over the sampler's next batch, and over the worker whose turn it is."""
+    next(iterator._sampler_iter)
+    next(iterator._worker_queue_idx_cycle)
+
+
+def has_open_workers(loader: Any) -> bool:
+    return bool(loader.persistent_workers and loader._iterator)
+
+
 def has_workers(iterator: LoaderIterator) -> bool:
     return iterator._num_workers > 0
 

@@ -32,6 +32,7 @@ class Patch(enum.Enum):
     GRAD = "torch.autograd:grad", "Following gradients that are computed by hand"
     NEXT_BATCH = f"{_LOADER}.__next__", "Following the batches"
     NEXT_INDEX = f"{_LOADER}._next_index", "Naming the samples of a batch"
+    OPEN_LOADER = "torch.utils.data:DataLoader.__iter__", "Keeping the script's place in its data"
     SCALER_STEP = "torch.amp:GradScaler.step", "Telling a GradScaler's overflow from a bad batch"
     SCALER_SCALE = "torch.amp:GradScaler.scale", "Recording the unscaled loss"
     DDP_POST_FORWARD = f"{_DDP}._post_forward", "Skipping a bad batch on all ranks of DDP"
@@ -66,7 +67,16 @@ class Patch(enum.Enum):
     PRINT_ERROR = "traceback:print_exc", None
     # In a loader's worker
     POPEN = "subprocess:Popen.__init__", None
+    WORKER_FETCH = "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", "Keeping the workers' random states"
     WORKER_WATCHDOG = "torch.utils.data._utils.worker:ManagerWatchdog.is_alive", "Outlasting the workers' fork server"
+    # During a resume of a script without a `Run`, which wraps NEXT_BATCH once more
+    GET_CODE = "importlib.machinery:SourceFileLoader.get_code", None
+    # Under `--resume`
+    TRAINER_TRAIN = "transformers.trainer:Trainer.train", "Resuming the Trainer"
+    LIGHTNING_FIT = (
+        "lightning.pytorch.trainer.trainer:Trainer.fit pytorch_lightning.trainer.trainer:Trainer.fit",
+        "Resuming Lightning",
+    )
     # During `run.backward`
     DDP_PRE_FORWARD = f"{_DDP}._pre_forward", None
     # During a `fit` with the callback

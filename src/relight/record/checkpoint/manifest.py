@@ -24,6 +24,7 @@ from relight.util.validate import from_json
 FORMAT = 1
 MAIN_MODEL = "model"
 POSITION = "_position"  # the entry that a `Run` resumes from
+LOOPS = "_loops"  # the entry that a script without a `Run` resumes from
 LOOSE_TENSORS = "tensors"  # the kind of the entry for trained tensors that no other entry has
 OWNERS = "_owners"  # in that entry: each tensor's optimizer, and its place among the parameters
 MANIFEST = "checkpoint.json"
@@ -280,5 +281,10 @@ class SaveResult:
 
 
 def resumable_step(folder: RunFolder) -> int:
-    """Return the step of the newest checkpoint on disk from which a `Run` can resume, or 0."""
-    return next((checkpoint.step for checkpoint in list_checkpoints(folder)[0] if checkpoint.resumable), 0)
+    """Return the step of the newest checkpoint on disk from which a resume can start, or 0."""
+    return next((each.step for each in list_checkpoints(folder)[0] if each.resumable or LOOPS in each.entries), 0)
+
+
+def has_loops(folder: RunFolder) -> bool:
+    """Return whether `relight resume` can lead the run's script back into its loops."""
+    return any(LOOPS in checkpoint.entries for checkpoint in list_checkpoints(folder)[0])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import suppress
 
 from relight.record.checkpoint import manifest
 from relight.record.checkpoint.manifest import (
@@ -111,7 +112,8 @@ def prune(folder: RunFolder) -> None:
     good = [checkpoint for checkpoint in own if checkpoint.origin == "last-good"]
     snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
     older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
-    for checkpoint in (*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in good)):
+    kept = good + [checkpoint for checkpoint in own if manifest.LOOPS in checkpoint.entries][:1]
+    for checkpoint in (*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in kept)):
         discard(checkpoint)
 
 
@@ -145,6 +147,19 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
             _persist_until_complete(memory, folder)
         else:
             persist(memory, folder)
+    if outcome != "finished" and not group:
+        _persist_loops(memory, folder)
+
+
+def _persist_loops(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write the newest snapshot from which the script can resume. A rescue in the middle of a step is none."""
+    saved_step = max((saved.step for saved in own_checkpoints(folder) if manifest.LOOPS in saved.entries), default=0)
+    for slot in memory.newest_first():
+        with slot.held() as valid, suppress(RecordError):  # The weights are safe already.
+            if valid and manifest.LOOPS in (snapshot := slot.manifest())["objects"]:
+                if snapshot["step"] > saved_step:
+                    _write(slot, folder, periodic=True)
+                return
 
 
 def _is_rescued(memory: SharedMemory, folder: RunFolder) -> bool:

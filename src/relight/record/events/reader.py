@@ -31,6 +31,7 @@ _FIELD_TYPES = {
     "time": float,
 }
 _STALLS = ("hang", "collective-mismatch")  # the causes that the watchdog reports
+_CHECKS = (None, "same", "close", "different")
 _DROPPED = "It came back after a restart, so the batch was dropped."
 
 
@@ -54,6 +55,8 @@ class RunState:
     under_way: bool = False  # whether the latest attempt has got as far as its `Run`
     queued: bool = False
     restarts: int = 0
+    resumes: list[tuple[int, str | None]] = field(default_factory=list)  # each one's step, and the result of its check
+    options: list[str] = field(default_factory=list)  # those of `relight run` that a resume repeats
     dropped_batches: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     group: AttemptState | None = None  # the latest attempt, if there are several ranks
@@ -205,6 +208,12 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
             run_state.resumable, run_state.under_way, run_state.policy = True, True, event["policy"]
         case "resume":
             _resume(run_state, event["step"])
+            run_state.resumes += [(event["step"], None)] if event["step"] else []
+        case "check" if run_state.resumes:
+            step, before = run_state.resumes[-1]  # Each rank checks its own steps, and the worst result counts.
+            run_state.resumes[-1] = step, max(before, event["result"], key=_CHECKS.index)
+        case "options":
+            run_state.options = from_json(list[str], event["words"])
         case "restart":
             _restart(run_state, event["dropping"])
         case "diagnosis":
@@ -288,7 +297,7 @@ def _resume(run_state: RunState, step: int) -> None:
     while earlier := run_state.earlier:
         _mark_restarted(earlier, dropped=False)
         run_state.started, run_state.restarts = earlier.started, earlier.restarts
-        run_state.incidents[:0] = earlier.incidents
+        run_state.incidents[:0], run_state.resumes[:0] = earlier.incidents, earlier.resumes
         run_state.dropped_batches |= earlier.dropped_batches
         run_state.earlier = None if earlier.resumable else earlier.earlier  # Past those that were refused.
     # The steps after the checkpoint are about to be taken again, and would report their incidents twice.

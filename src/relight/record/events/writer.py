@@ -122,6 +122,13 @@ class EventWriter:
             self._append("resume", step=step)
         self.stepped(step)
 
+    def checked(self, result: str) -> None:
+        """Record how the steps that the latest resume has repeated compare with their record."""
+        self._append("check", result=result)
+
+    def options_given(self, words: list[str]) -> None:
+        self._append("options", words=words)
+
     def restarted(self, dropping: int | None) -> None:
         """Record a restart. `dropping` is the number of a batch that is to be left out from now on."""
         self._append("restart", dropping=dropping)

@@ -143,7 +143,7 @@ class LoaderCursor:
 
     def _fetch_again(self, count: int, interleavings: dict[int, dict[str, Any]]) -> None:
         """Pass over the first `count` batches, giving each fetch the random state that it had."""
-        if _can_skip(self.loader):
+        if can_skip(self.loader):
             for _ in range(count - 1):  # The last is fetched, to see that it is the same.
                 compat.skip_batch(self._iterator)
                 self.consumed += 1
@@ -203,7 +203,7 @@ def _is_from_accelerate(loader: Any) -> bool:
     return isinstance(loader, getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", ()))
 
 
-def _can_skip(loader: Any) -> bool:
+def can_skip(loader: Any) -> bool:
     """Return whether batches can be skipped in the sampler, without loading them."""
     is_plain = type(loader) is DataLoader and not loader.num_workers
     return is_plain and not isinstance(loader.dataset, IterableDataset) and _has_plain_samplers(loader)

@@ -13,6 +13,7 @@ from relight.torch_utils import cuda
 from relight.util.cgroup import free_host_memory
 
 _ALIGNMENT = 64
+_MAX_GROWTH_BYTES = 16 << 20
 _MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 256 << 20, 1 << 30  # Under WSL2 the driver may lock only 0.5 to 1 GB in all.
 _PIECE_BYTES = 2 << 20
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()}
@@ -85,9 +86,12 @@ class SlotWriter:
         if layout is self._layout:
             return
         if layout.size > self._memory.numel():
+            # A history of the script's grows a little each time, and must not have the pages locked anew each time.
+            spare_bytes = min(layout.size // 64, _MAX_GROWTH_BYTES)
+            size = layout.size + (spare_bytes if layout.size - self._memory.numel() < spare_bytes else 0)
             self.unmap()
-            self._memory = torch.frombuffer(self.slot.reserve(layout.size), dtype=torch.uint8)
-            self._reserved_bytes = layout.size
+            self._memory = torch.frombuffer(self.slot.reserve(size), dtype=torch.uint8)
+            self._reserved_bytes = size
         self._layout = SlotLayout([])  # in case the rest fails halfway
         self._views = {index: view_of(self._memory, location) for index, location in layout.locations.items()}
         self._layout = layout

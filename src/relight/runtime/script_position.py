@@ -1,0 +1,252 @@
+"""The place of a script that has no `Run`: its open loops, its changed variables and its random states."""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from relight.guard.gate.gate import Gate
+from relight.loop.hand_update import HandUpdate
+from relight.loop.listener import LoopListener
+from relight.loop.tracker import LoopTracker, StepPhase
+from relight.record.checkpoint.manifest import LOOPS
+from relight.record.loops import FrameSite, is_header
+from relight.runtime.loop_heads import HeadTrace, Level, Stack, is_at_head, release_traced_variables
+from relight.runtime.signals import in_main_thread
+from relight.state import module_flags
+from relight.state.changes import Settings, plain_settings
+from relight.state.data_position.passes import OpenPasses
+from relight.state.inventory import State
+from relight.state.serialize.objects import NamedObject
+from relight.state.serialize.rng import global_randomness
+from relight.state.variables.iterations import exact_mark, is_assigned_first, rough_mark, written_in
+from relight.state.variables.walk import ChangedVariables, Hints, Path, Scopes, bare
+from relight.torch_utils import compat
+from relight.torch_utils.callsite import running_frames
+from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.modules import buffers_in, parameters_in
+from relight.torch_utils.tree import tensors_of
+from relight.torch_utils.variables import variables_of
+from relight.torch_utils.warn_once import WarnOnce
+from relight.util.gaps import note_gap
+from relight.util.weak import WeakMap
+
+Act = Callable[[], object]
+
+
+class ScriptPosition(LoopListener):
+    """Puts a snapshot or a stop off until the top of an iteration, and adds the script's place to what is saved."""
+
+    def __init__(self, loop: LoopTracker, gate: Gate, is_wanted: Callable[[], bool]) -> None:
+        self.passes, self.stack = OpenPasses(loop), Stack()
+        self.variables: ChangedVariables | None = None
+        self._settings: WeakMap[Optimizer, Any] = WeakMap()  # as the script has made them
+        self.first_steps: dict[str, int] = {}  # the earliest step at which each outermost loop was seen
+        self.fetches_in_body = False  # whether the latest batch was taken by `next`, and not by a `for`
+        self.fetching: LoaderIterator | None = None
+        self._loop, self._gate, self._is_wanted = loop, gate, is_wanted
+        self._trace: HeadTrace | None = None
+        self._waiting: dict[Act, bool] = {}  # each with whether it is of use only with a place
+        self._here: tuple[list[Level], list[dict[str, Any]]] | None = None
+        self._put_off_at: int | None = None  # the step, if that was at the start of a pass
+        self._is_acting = False
+        self._warn_once = WarnOnce("Keeping the script's place")
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        if self._is_wanted() and not isinstance(optimizer, HandUpdate):
+            self._settings[optimizer] = plain_settings(optimizer)
+
+    def first_settings(self, objects: Mapping[str, Any]) -> Settings:
+        optimizers = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
+        return {name: self._settings[each] for name, each in optimizers.items() if each in self._settings}
+
+    def on_any_backward(self) -> None:
+        if self.variables is None and self._is_wanted():
+            self.variables = ChangedVariables(Scopes(running_frames()))
+        if self._trace and not self._trace.is_waiting:
+            self._trace = None
+            release_traced_variables()
+
+    def on_step(self, step: int, loss: float) -> None:
+        if self._trace and self._trace.is_waiting and not self._is_acting:  # No head has come that would do.
+            self._trace.stop()
+            self._act()
+
+    def around_open(self, original: Callable[[Any], LoaderIterator], loader: Any) -> LoaderIterator:
+        is_followed = in_main_thread() and self._is_wanted()
+        return self.passes.around_open(original, loader) if is_followed else original(loader)
+
+    def close(self) -> None:
+        if self._trace:
+            self._trace.stop()
+
+    def at_fetch(self, act: Act) -> None:
+        """Call `act` now, unless a better moment is near. The script is asking a loader for a batch."""
+        levels, is_put_off = [], False
+        with self._warn_once:
+            levels = self._levels()
+            self.fetches_in_body = not is_at_head(levels) and HeadTrace.is_possible(levels)
+            is_early = self.fetching is not None and self.passes.is_too_early(self.fetching)
+            is_put_off = self.fetches_in_body or (is_early and is_at_head(levels))
+            if is_put_off and self.fetching is not None and not compat.has_yielded(self.fetching):
+                # If each step begins a new pass, no better fetch will ever come.
+                is_again = self._put_off_at not in (None, self._loop.step)
+                self._put_off_at = self._put_off_at or self._loop.step
+                self.fetches_in_body |= is_again and HeadTrace.is_possible(levels)
+                is_put_off = self.fetches_in_body or not is_again
+        if not is_put_off:
+            self._waiting[act] = False
+            if not (is_at_head(levels) and self._on_head(levels, by_loader=True)):
+                self._act()
+
+    def after_step(self, act: Act, *, also_now: bool = False) -> None:
+        """Call `act` at the top of the next iteration, or now if there is no telling where that is."""
+        if self._is_acting:
+            return
+        with self._warn_once:
+            if not self._waiting and HeadTrace.is_possible(levels := self._levels()):
+                self._trace = HeadTrace(levels, self._on_traced_head, self._act)
+        if is_waiting := bool(self._trace and self._trace.is_waiting):
+            self._waiting[act] = also_now
+        if also_now or not is_waiting:
+            act()
+
+    def added_to(self, state: State) -> State:
+        """Return the state with the script's place, if that is at the top of an iteration."""
+        if self._here is None or not state.has_values:
+            return state
+        place = _Place(functools.partial(self._record, *self._here, state.objects))
+        return dataclasses.replace(state, objects=[*state.objects, NamedObject(LOOPS, place)])
+
+    def _levels(self) -> list[Level]:
+        return self.stack.levels() if self.variables and self._loop.step and self._is_wanted() else []
+
+    def _on_traced_head(self, levels: list[Level]) -> bool:
+        self._is_acting = True
+        try:
+            compat.unobserved(self._loop.notice_update)
+        finally:
+            self._is_acting = False
+        return self._loop.phase is StepPhase.IDLE and compat.unobserved(self._on_head, levels, by_loader=False)
+
+    def _on_head(self, levels: list[Level], *, by_loader: bool) -> bool:
+        """Act if it can be told which iteration each open loop is in."""
+        marks = None
+        with self._warn_once:
+            marks = self._marks(levels, by_loader=by_loader)
+        if marks is not None:
+            self._here = levels, marks
+            try:
+                self._act()
+            finally:
+                self._here = None
+        return marks is not None
+
+    def _act(self) -> None:
+        waiting, self._waiting, self._is_acting, self._put_off_at = self._waiting, {}, True, None
+        try:
+            for act in (act for act, needs_place in waiting.items() if self._here or not needs_place):
+                compat.unobserved(act)
+        finally:
+            self._is_acting = False
+
+    @may_sync
+    def _marks(self, levels: list[Level], *, by_loader: bool) -> list[dict[str, Any]] | None:
+        marks: list[dict[str, Any]] = []
+        for level in levels:
+            variables = dict(variables_of(level.frame)) if level.loops else {}
+            for loop, site in level.loops:
+                is_innermost = level is levels[-1] and loop is level.loops[-1][0]
+                if not is_innermost and is_header(loop, level.frame.f_lineno):
+                    return None
+                if not isinstance(loop, ast.For):
+                    marks.append({})
+                elif exact := exact_mark(loop, variables):
+                    marks.append({"exact": exact})
+                elif by_loader and is_innermost:
+                    marks.append({"by_loader": True})
+                elif rough := rough_mark(loop, variables):
+                    marks.append({"rough": rough})
+                    self.fetches_in_body &= not is_innermost  # The script may have gone on to a `for` over a loader.
+                else:
+                    if not is_innermost:
+                        note_gap("Resuming", f"the iterations of `{site.header}` cannot be told apart")
+                    return None
+        return marks
+
+    @may_sync
+    def _record(self, levels: list[Level], marks: list[Any], state: Sequence[NamedObject]) -> dict[str, Any]:
+        """Return what a resume needs. The keys are part of the checkpoint format."""
+        assert self.variables
+        objects, sites = {named.name: named.obj for named in state}, frame_sites_of(levels)
+        outermost = next(f"{site.scope} {site.loops[0].header} {site.loops[0].index}" for site in sites if site.loops)
+        outermost += str([site.call for site in sites[: next(at for at, site in enumerate(sites) if site.loops)]])
+        storages = set(map(compat.storage_id, _tensors_in(list(objects.values()))))
+        variables = self.variables.record(
+            Scopes([level.frame for level in levels]),
+            {id(bare(obj)): name for name, obj in objects.items()},
+            lambda tensor: compat.storage_id(tensor) in storages,
+            _hints(levels),
+        )
+        return {
+            "frames": list(map(dataclasses.asdict, sites)),
+            "marks": marks,
+            "variables": variables,
+            "passes": self.passes.record(),
+            "random": global_randomness(),
+            "extras": module_flags.record(objects, self._gate.gradients.waiting),
+            "skipped": self._gate.skips.count,
+            "settings": self.first_settings(objects),
+            "first_step": self.first_steps.setdefault(outermost, self._loop.step),
+            "first_steps": self.first_steps,
+        }
+
+
+class _Place:
+    """Makes the record when a snapshot reads it, so that this counts towards the snapshot's time."""
+
+    _relight_type_tag = "Loops"
+
+    def __init__(self, record: Callable[[], dict[str, Any]]) -> None:
+        self._record = record
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._record()
+
+    def load_state_dict(self, _state: object) -> None:
+        raise TypeError("only a resume can put a script back in its place")
+
+
+def frame_sites_of(levels: Sequence[Level]) -> list[FrameSite]:
+    sites = []
+    for level, inner in zip(levels, [*levels[1:], None], strict=True):
+        code, line, source = level.frame.f_code, level.frame.f_lineno, level.source
+        call = source.call_at(code, line, inner.frame.f_code.co_name) if source and inner else None
+        loops = [site for _, site in level.loops]
+        file = source.file if source else code.co_filename
+        sites.append(FrameSite(file=file, name=code.co_name, scope=level.scope, loops=loops, call=call))
+    return sites
+
+
+def _hints(levels: Sequence[Level]) -> Hints:
+    frame, innermost = levels[-1].frame, levels[-1].loops[-1][0]
+    scope = str(frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else len(levels) - 1)
+
+    def is_unread(path: Path) -> bool:
+        return path[0] == scope and is_assigned_first(innermost, path[1])
+
+    return Hints(frozenset[str]().union(*(written_in(level.loops[0][0]) for level in levels if level.loops)), is_unread)
+
+
+def _tensors_in(objects: Sequence[object]) -> list[Tensor]:
+    models = [obj for obj in objects if isinstance(obj, nn.Module)]
+    states = [list(obj.state.values()) for obj in objects if isinstance(obj, Optimizer)]
+    return [
+        *(tensor for model in models for tensor in (*parameters_in(model), *buffers_in(model))),
+        *tensors_of(states),
+    ]

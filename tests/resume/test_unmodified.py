@@ -1,0 +1,172 @@
+"""`relight resume` leads a script that has no code for it back to where it was killed."""
+
+import random
+import re
+import shutil
+import signal
+
+import pytest
+
+from support.commands import CHECKOUT
+from support.shapes import HEAD, SHAPES, STEPS
+
+pytestmark = pytest.mark.slow
+
+
+def plain_output(project):
+    result = project.python("train.py")
+    assert result.returncode == 0, result.stderr
+    log = (project.path / "log").read_text()
+    (project.path / "log").unlink()
+    return result.stdout, log
+
+
+def killed(project, shape, at, *options, number="SIGKILL"):
+    project.write(HEAD + SHAPES.get(shape, shape))
+    variables = {"KILL_AT": str(at), "SIGNAL": number}
+    return project.relight("run", *(options or ["--snapshot-every=4"]), "train.py", env=variables)
+
+
+def edit(project, old, new):
+    script = project.path / "train.py"
+    assert old in script.read_text()
+    script.write_text(script.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_killed_twice_it_ends_as_if_it_never_was(shape, project):
+    project.write(HEAD + SHAPES[shape])
+    expected, log = plain_output(project)
+    moments = random.Random(shape)
+    first = killed(project, shape, at := moments.choice([7, 8, 11, 12]))
+    assert first.returncode == -signal.SIGKILL
+    step = int(re.search(r"To resume from step (\d+): relight resume relight-runs/train-1\n$", first.stderr)[1])
+    assert at - 4 <= step < at
+    second = project.relight("resume", env={"KILL_AT": "8"})  # It is restarted, and has fewer steps left by then.
+    assert (second.returncode, second.stdout) == (0, expected), second.stderr
+    report = project.report()
+    assert (report["status"], report["steps"]) == ("finished", STEPS)
+    assert len(report["resumes"]) >= 2
+    checks = {each["check"] for each in report["resumes"]}
+    if shape == "word_language_model":  # The loss of a first update by hand is unknown.
+        checks.discard(None)
+    assert checks == {"same"}, second.stderr
+    # Only what came after a snapshot is done again.
+    lines = (project.path / "log").read_text().splitlines()
+    assert list(dict.fromkeys(lines)) == log.splitlines()
+    assert len(lines) <= len(log.splitlines()) + len(report["resumes"])
+
+
+@pytest.mark.parametrize("shape", ["nanoGPT", "mnist", "word_language_model"])
+def test_sigterm_loses_no_step(shape, project):
+    project.write(HEAD + SHAPES[shape])
+    expected, log = plain_output(project)
+    first = killed(project, shape, 9, "--snapshot-every=100", number="SIGTERM")
+    assert "To resume from step 9:" in first.stderr
+    second = project.relight("run", "--resume", "train.py")
+    assert (second.stdout, (project.path / "log").read_text()) == (expected, log), second.stderr
+    assert project.report()["resumes"] == [{"step": 9, "check": None}]
+
+
+def test_the_same_command_starts_restarts_and_after_its_end_starts_anew(project):
+    project.write(HEAD + SHAPES["mnist"])
+    expected, _ = plain_output(project)
+    result = killed(project, "mnist", 11, "--resume", "--snapshot-every=4")
+    assert (result.returncode, result.stdout, project.report()["restarts"]) == (0, expected, 1), result.stderr
+    assert project.relight("run", "--resume", "train.py").stdout == expected
+    assert (project.report()["dir"], project.report()["resumes"]) == ("relight-runs/train-2", [])
+
+
+def test_after_an_error_the_mended_script_goes_on_with_its_new_constants(project):
+    broken = SHAPES["nanoGPT"].replace("    tick()\n", "    assert iter_num != 10\n")
+    first = killed(project, broken, 0)
+    assert "as of step 10" in first.stderr
+    assert "To resume from step 8:" in first.stderr
+    edit(project, "    assert iter_num != 10\n", "")
+    edit(project, "learning_rate, max_iters = 0.1, 17", "# Mended.\n\nlearning_rate, max_iters = 0.1, 22")
+    (project.path / "log").unlink()
+    second = project.relight("resume")
+    assert "train.py has been edited since." in second.stderr
+    assert "the resume is checked: 2 repeated steps had the same samples, learning rate and loss." in second.stderr
+    assert second.stdout == project.python("train.py").stdout
+
+
+def test_a_mended_setting_of_the_optimizer_counts_unless_a_scheduler_has_it(project):
+    killed(project, "mnist", 11)
+    edit(project, "Adadelta(model.parameters())", "Adadelta(model.parameters(), lr=2.0, rho=0.5)")
+    said = project.relight("resume").stderr
+    assert "optimizer now has rho=0.5, and had 0.9." in said
+    assert "overrides the learning rate of optimizer: the script has lr=2.0, and it had lr=1.0." in said
+    assert "not exact: in step 10, the loss" in said
+
+
+def test_what_cannot_be_saved_is_named_when_a_step_differs(project):
+    script = SHAPES["endless"].replace("x, y = next(batches)", "x, y = next(batches); x = x.abs() ** next(noise)")
+    killed(project, "noise = (number / 9 for number in range(99))\n" + script, 8)
+    result = project.relight("resume")
+    assert result.returncode == 0
+    assert "this resume is not exact: in step 6, the loss is" in result.stderr
+    assert "noise" in result.stderr.partition("what was not saved:")[2]
+    assert project.report()["resumes"] == [{"step": 5, "check": "different"}]
+
+
+REFUSED = {
+    "another loop": ("for index, (x, y) in enumerate(loader):", "for x, y in loader:", "has no loop like `for index"),
+    "another model": ("nn.Linear(8, 3)", "nn.Linear(8, 5)", "model does not fit"),
+    "fewer epochs": ("range(1, 4)", "range(1, 2)", "does not come to epoch = 2"),
+    "never called": ("\nmain()", "", "the script has not come to its place in `for epoch"),
+    "trained elsewhere": (
+        "    for epoch in",
+        "    for _ in 1, 2: train(model, loader, optimizer, 0)\n    for epoch in",
+        "trains without",
+    ),
+}
+
+
+def test_a_script_that_no_longer_fits_is_refused_and_nothing_is_lost(project):
+    killed(project, "mnist", 11)
+    checkpoints = sorted(project.path.glob("relight-runs/*/checkpoints/*"))
+    for old, new, why in REFUSED.values():
+        project.write(HEAD + SHAPES["mnist"])
+        edit(project, old, new)
+        result = project.relight("resume")
+        assert (result.returncode > 0, result.stdout) == (True, ""), result.stderr
+        assert why in result.stderr
+        assert "relight.restore(dir='relight-runs/train-1/checkpoints/8', model=model)" in result.stderr
+        assert sorted(project.path.glob("relight-runs/*/checkpoints/*")) == checkpoints
+    project.write(HEAD + SHAPES["mnist"])
+    assert project.relight("resume").stdout == project.python("train.py").stdout
+
+
+def test_a_checkpoint_of_format_1_has_no_place(project):
+    shutil.copytree(CHECKOUT / "tests/fixtures/format-1", project.path / "old")
+    result = project.relight("run", "--resume", "--dir=old", project.write("print('from the start')"))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "lack the place in the script's loops" in result.stderr
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_loops_in_another_module_and_no_finished_sample_is_loaded(workers, project):
+    shape = SHAPES["mnist"].replace("\nmain()", "").replace("shuffle=True", f"shuffle=True, num_workers={workers}")
+    project.write(HEAD + shape, "library.py")
+    project.write("import library\nlibrary.main()")
+    expected, _ = plain_output(project)
+    project.relight("run", "--snapshot-every=4", "train.py", env={"KILL_AT": "18"})
+    library = project.path / "library.py"
+    library.write_text(
+        library.read_text().replace(
+            "        return self.x[index]", "        print(file=sys.stderr, end='#')\n        return self.x[index]"
+        )
+    )
+    result = project.relight("resume")
+    assert result.stdout == expected, result.stderr
+    assert result.stderr.count("#") == (1 + 2) * 4 + 24  # the last batch before, the two that are left, and the test
+
+
+def test_dir_alone_starts_anew_and_mentions_resume(project):
+    killed(project, "endless", 8, "--dir=run", "--snapshot-every=4")
+    assert (
+        "starting anew. To go on from step 5 instead, add --resume."
+        in project.relight("run", "--dir=run", "train.py").stderr
+    )
+    assert "holds a finished run" in project.relight("resume", "run").stderr
