@@ -10,6 +10,7 @@ from relight.jobs.envs.python_env import Runtime
 from relight.jobs.index import find_job
 from support.commands import RELIGHT, is_gone, wait_until
 from support.jobs import WAITING
+from support.shapes import HEAD, SHAPES
 
 
 def head_of(job):
@@ -152,3 +153,17 @@ def test_a_container_job_goes_through_the_sites_apptainer(jobs, project, monkeyp
     overlay = find_job(job).spec.runtime.overlay
     assert (image, mounts) == (f"{project.path}/image.sif", repr([str(project.path), f"{project.path}/a,b:c", overlay]))
     assert package.startswith(overlay)
+
+
+@pytest.mark.slow
+def test_a_job_with_resume_goes_on_after_a_cancel(jobs, project):
+    waiting = "    while step == 9 and not os.path.exists('go'): print('waiting', flush=True); time.sleep(0.1)\n"
+    project.write("import time" + HEAD + SHAPES["endless"].replace("    tick()\n", waiting))
+    first = jobs.submit("--snapshot-every=2", "--dir=run", "train.py")
+    jobs.wait_for_log(first, "waiting")
+    jobs.call("cancel", first)
+    assert "submit the job again, with --resume --dir run" in jobs.call("status", first).stdout
+    (project.path / "go").touch()
+    second = jobs.submit("--resume", "--dir=run", "train.py")
+    assert jobs.wait_for_end(second, "finished")["resumes"] == [{"step": 8, "check": "same"}]
+    assert project.python("train.py").stdout in jobs.log(second)

@@ -170,3 +170,17 @@ def test_dir_alone_starts_anew_and_mentions_resume(project):
         in project.relight("run", "--dir=run", "train.py").stderr
     )
     assert "holds a finished run" in project.relight("resume", "run").stderr
+
+
+def test_a_counter_that_the_body_assigns_is_not_trusted(project):
+    killed(project, SHAPES["endless"].replace("    if step % 6", "    step = 1\n    if step % 6"), 11)
+    result = project.relight("resume")
+    assert (result.returncode, "iterations can be told apart" in result.stderr) == (2, True)
+
+
+def test_an_earlier_stage_in_the_same_function_is_told_from_the_open_one(project):
+    stages = SHAPES["folds"].partition("scores = {}")[0] + "first = fit(0.1)\nsecond = fit(0.5)\nshow(first, second)"
+    killed(project, stages, 11)
+    result = project.relight("resume")
+    assert "resuming from step 8" in result.stderr
+    assert result.stdout == project.python("train.py").stdout

@@ -104,6 +104,7 @@ main()
     "trainer": """
 from tqdm import tqdm
 class Meter:
+    __slots__ = ("count", "sum")
     def __init__(self):
         self.sum, self.count = 0, 0
     def update(self, value):

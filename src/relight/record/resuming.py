@@ -14,7 +14,7 @@ from relight.util.validate import from_json
 
 _NO_PLACE = (
     "its checkpoints lack the place in the script's loops. That is kept for one process that relight has started "
-    "itself, and inside Transformers' Trainer or Lightning only if the run was started with --resume"
+    "itself, if its loops' iterations can be told apart. The Trainer and Lightning need --resume from the start"
 )
 
 

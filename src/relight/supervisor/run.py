@@ -93,6 +93,7 @@ class Supervisor:
         return attempt.exit_code
 
     def _has_trained(self) -> bool:
+        """Return whether this start has got anywhere. A resume that was refused has not taken over the earlier one."""
         run_state = run_state_if_readable(self._events.folder)
         return bool(run_state.steps) and (not self._config.resumes or not run_state.earlier)
 

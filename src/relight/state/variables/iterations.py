@@ -23,7 +23,14 @@ def exact_mark(loop: ast.For, variables: Mapping[str, Any]) -> dict[str, Any]:
 
 def rough_mark(loop: ast.For, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Return a digest of each of the target's values that has one. Moving or reshaping a tensor leaves it as it is."""
-    digests = {name: _digest(variables.get(name), 0) for name in _stored([loop.target])}
+    # The body often assigns a batch that it has moved. A number that it has assigned says nothing of the item.
+    is_counter = isinstance(loop.iter, ast.Call) and getattr(loop.iter.func, "id", None) in ("range", "trange")
+    names = [
+        name
+        for name in _stored([loop.target])
+        if name not in _rebound(loop) or type(variables.get(name)) not in SCALARS
+    ]
+    digests = {name: _digest(variables.get(name), 0) for name in ([] if is_counter else names)}
     return {name: digest for name, digest in digests.items() if digest}
 
 

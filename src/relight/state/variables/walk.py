@@ -81,7 +81,7 @@ class Scopes:
         for step in steps:
             if type(step) is tuple and (type(value) not in (*MAPPINGS, list, tuple)):
                 raise KeyError(step)
-            value = namespace_of(value)[step] if type(step) is str else _item(value, step[0])
+            value = _attributes(value)[step] if type(step) is str else _item(value, step[0])
         return value
 
     def set(self, path: Path, value: Any) -> None:
@@ -90,7 +90,10 @@ class Scopes:
         if len(path) > 2 and type(last) is tuple:
             self.get(path[:-1])[last[0]] = value
         elif len(path) > 2:
-            object.__getattribute__(self.get(path[:-1]), "__dict__")[last] = value
+            if slot := _slots(type(owner := self.get(path[:-1]))).get(last):
+                slot.__set__(owner, value)
+            else:
+                object.__getattribute__(owner, "__dict__")[last] = value
         elif scope in self._globals:
             self._globals[scope][last] = value
         else:
@@ -222,16 +225,28 @@ def _members(obj: Any) -> Iterator[tuple[Hashable, Any]]:
         yield from (((index,), item) for index, item in enumerate(list(obj)))
     elif issubclass(kind, _ENTERED) or not (_package_of(kind) in _NOT_ENTERED or issubclass(kind, Optimizer)):
         own = _MODULES_OWN if issubclass(kind, nn.Module) else ("_iterator",)
-        yield from (
-            (name, item) for name, item in list(namespace_of(obj).items()) if type(name) is str and name not in own
-        )
+        yield from ((name, item) for name, item in _attributes(obj).items() if type(name) is str and name not in own)
+
+
+def _attributes(obj: object) -> dict[str, Any]:
+    """Return the attributes, those in slots too, without running any of the object's code."""
+    found = dict.copy(namespace_of(obj))
+    for name, slot in _slots(type(obj)).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(obj)
+    return found
+
+
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    owners = (names for names in map(vars, type.__getattribute__(kind, "__mro__")) if "__slots__" in names)
+    return {name: each for names in owners for name, each in names.items() if type(each) is types.MemberDescriptorType}
 
 
 def _hides_state(obj: object) -> bool:
     """Return whether the object may well have a state that the training depends on, and that cannot be read."""
     kind = type(obj)
     is_stream = hasattr(kind, "__next__") and _package_of(kind) != "torch" and not hasattr(kind, "write")
-    is_native = _package_of(kind) not in _NOT_ENTERED and not kind.__dictoffset__
+    is_native = _package_of(kind) not in _NOT_ENTERED and not (kind.__dictoffset__ or _slots(kind))
     return (
         is_stream or is_native or kind.__name__ in ("BufferedReader", "Popen", "socket", "Connection", "SystemRandom")
     )
