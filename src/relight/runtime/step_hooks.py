@@ -9,7 +9,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from relight.guard.gate.gate import Gate
-from relight.loop.listener import GraphContent, LoopListener
+from relight.loop.listener import GraphContent, LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.runtime.signals import DeferredSigint
 from relight.torch_utils import compat, module_compat
@@ -38,6 +38,12 @@ class StepHooks(LoopListener):
         self._last_hook: RemovableHandle | None = None
         self._in_scaler = self._scaler_stepped = False
         self._warn_once = WarnOnce("Following the optimizer's step")
+
+    def on_verdict(self, verdict: Verdict) -> None:
+        if (
+            self._open_steps
+        ):  # Before the phase changes, or a Ctrl-C in between would seem to have cut the update short.
+            self._sigint.hold()
 
     def on_cell_end(self) -> None:
         self._sigint.release()
@@ -140,7 +146,6 @@ class StepHooks(LoopListener):
     def _begin_update(self, optimizer: Optimizer) -> None:
         with self._warn_once:
             compat.unobserved(self._loop.begin_update, optimizer, scaled=self._in_scaler)
-            self._sigint.hold()
 
     def _end_update(self, optimizer: Optimizer) -> None:
         try:
