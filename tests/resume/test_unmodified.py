@@ -184,3 +184,21 @@ def test_an_earlier_stage_in_the_same_function_is_told_from_the_open_one(project
     result = project.relight("resume")
     assert "resuming from step 8" in result.stderr
     assert result.stdout == project.python("train.py").stdout
+
+
+def test_a_snapshot_at_the_top_of_the_loop_keeps_no_variable_alive(project):
+    project.write("""
+        import sys, torch, weakref
+        def train():
+            model = torch.nn.Linear(1, 1)
+            optimizer, output = torch.optim.SGD(model.parameters()), torch.ones(1)
+            for step in range(6):
+                old, output = weakref.ref(output), model(torch.ones(1))
+                assert old() is None or sys.version_info < (3, 11)
+                output.sum().backward()
+                optimizer.step()
+            sys.exit(3)
+        train()
+    """)
+    result = project.relight("run", "--snapshot-every=1", "train.py")
+    assert (result.returncode, "To resume from step 6" in result.stderr) == (3, True), result.stderr

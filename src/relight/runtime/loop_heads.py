@@ -67,6 +67,11 @@ class Stack:
         return self._sources[file]
 
 
+def is_in_generator() -> bool:
+    """Return whether a generator of the script's is running. A resume cannot pass over the steps that it takes."""
+    return any(frame.f_code.co_flags & _SUSPENDABLE for frame in running_frames())
+
+
 def is_at_head(levels: list[Level]) -> bool:
     """Return whether the innermost of these frames is asking its loop's iterator for the next item."""
     return bool(levels and levels[-1].loops) and _is_fetching(levels[-1])
@@ -119,6 +124,7 @@ class HeadTrace:
         if still_open and is_header(still_open[-1][0], line):
             if self._on_head(self._levels):
                 self.stop()
+                _release_own_variables(frame)
                 return None
             still_open.pop()
         if not still_open:  # The function may now return, and must take its variables along.
@@ -132,8 +138,17 @@ class HeadTrace:
         return self._trace if still_open else None
 
 
+def _release_own_variables(frame: FrameType) -> None:
+    """Drop the copy of its variables that a traced frame has, with the last iteration's tensors.
+
+    Python writes that copy back after the trace function, unless that has been done. Python 3.10 always does.
+    """
+    if (3, 11) <= sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        variables_of(frame, write_back=True)
+
+
 def release_traced_variables() -> None:
-    """Drop the copies of their variables that frames keep after a trace, before Python 3.13."""
+    """Drop the copies of their variables that the other frames keep after a trace, before Python 3.13."""
     for frame in running_frames():
         variables_of(frame)
 

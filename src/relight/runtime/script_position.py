@@ -15,7 +15,7 @@ from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.checkpoint.manifest import LOOPS
 from relight.record.loops import FrameSite, is_header
-from relight.runtime.loop_heads import HeadTrace, Level, Stack, is_at_head, release_traced_variables
+from relight.runtime.loop_heads import HeadTrace, Level, Stack, is_at_head, is_in_generator, release_traced_variables
 from relight.runtime.signals import in_main_thread
 from relight.state import module_flags
 from relight.state.changes import Settings, plain_settings
@@ -54,7 +54,7 @@ class ScriptPosition(LoopListener):
         self._waiting: dict[Act, bool] = {}  # each with whether it is of use only with a place
         self._here: tuple[list[Level], list[dict[str, Any]]] | None = None
         self._put_off_at: int | None = None  # the step, if that was at the start of a pass
-        self._is_acting = False
+        self._is_acting = self._is_in_generator = False
         self._warn_once = WarnOnce("Keeping the script's place")
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -67,7 +67,7 @@ class ScriptPosition(LoopListener):
 
     def on_any_backward(self) -> None:
         if self.variables is None and self._is_wanted():
-            self.variables = ChangedVariables(Scopes(running_frames()))
+            self.variables, self._is_in_generator = ChangedVariables(Scopes(running_frames())), is_in_generator()
         if self._trace and not self._trace.is_waiting:
             self._trace = None
             release_traced_variables()
@@ -124,7 +124,8 @@ class ScriptPosition(LoopListener):
         return dataclasses.replace(state, objects=[*state.objects, NamedObject(LOOPS, place)])
 
     def _levels(self) -> list[Level]:
-        return self.stack.levels() if self.variables and self._loop.step and self._is_wanted() else []
+        has_place = self.variables and self._loop.step and not self._is_in_generator
+        return self.stack.levels() if has_place and self._is_wanted() else []
 
     def _on_traced_head(self, levels: list[Level]) -> bool:
         self._is_acting = True

@@ -1,5 +1,6 @@
 """Reading the script's variables and the objects in them, without running any of the script's code."""
 
+import ctypes
 import inspect
 import re
 import sys
@@ -26,10 +27,12 @@ _MEANINGLESS = ("self", "cls", "module", "args", "kwargs")
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, bytes)
 
 
-def variables_of(frame: types.FrameType) -> list[tuple[str, Any]]:
+def variables_of(frame: types.FrameType, *, write_back: bool = False) -> list[tuple[str, Any]]:
     """Return a frame's variables, and leave no reference to their values behind."""
     scope = frame.f_locals
     variables = list(scope.items())
+    if write_back:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     # Before Python 3.13 the frame keeps this copy, and with it every tensor that the function deletes later.
     # Its three references are the frame's, `scope` and the argument; a fourth is the script's own `locals()`.
     is_copy = type(scope) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
