@@ -125,7 +125,10 @@ class ScriptPosition(LoopListener):
 
     def _levels(self) -> list[Level]:
         has_place = self.variables and self._loop.step and not self._is_in_generator
-        return self.stack.levels() if has_place and self._is_wanted() else []
+        levels = self.stack.levels() if has_place and self._is_wanted() else []
+        # If a calling function's loop cannot be found again, no later moment is worth waiting for.
+        callers = [level for level in levels if level.loops][:-1]
+        return levels if self._marks(callers, by_loader=False, has_innermost=False) is not None else []
 
     def _on_traced_head(self, levels: list[Level]) -> bool:
         self._is_acting = True
@@ -157,12 +160,14 @@ class ScriptPosition(LoopListener):
             self._is_acting = False
 
     @may_sync
-    def _marks(self, levels: list[Level], *, by_loader: bool) -> list[dict[str, Any]] | None:
+    def _marks(
+        self, levels: list[Level], *, by_loader: bool, has_innermost: bool = True
+    ) -> list[dict[str, Any]] | None:
         marks: list[dict[str, Any]] = []
         for level in levels:
             variables = dict(variables_of(level.frame)) if level.loops else {}
             for loop, site in level.loops:
-                is_innermost = level is levels[-1] and loop is level.loops[-1][0]
+                is_innermost = has_innermost and level is levels[-1] and loop is level.loops[-1][0]
                 if not is_innermost and is_header(loop, level.frame.f_lineno):
                     return None
                 if not isinstance(loop, ast.For):
