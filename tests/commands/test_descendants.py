@@ -208,6 +208,26 @@ def test_a_pools_task_that_fails_is_saved_and_the_next_is_a_training_of_its_own(
 
 
 @slow
+def test_a_pools_worker_ends_though_its_sigterm_has_not_woken_it(project):
+    project.write(TRAINING, "lib.py")
+    project.write("""
+        import multiprocessing, os, signal, threading, torch, lib
+        def task(_):
+            lib.train()
+            # A signal to another thread leaves the main one asleep, as one does that comes just before it blocks.
+            threading.Timer(1, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            type(pool)._repopulate_pool_static = lambda *_: None  # No other worker takes its place.
+            (worker,) = multiprocessing.active_children()
+            pool.map(task, [0])
+            worker.join(60)
+            print(worker.exitcode is not None or not os.path.exists(f"/proc/{worker.pid}"), flush=True)
+            os._exit(0)  # The dead worker has kept the queue's lock.
+    """)
+    assert project.relight("run", "train.py").stdout == "True\n"
+
+
+@slow
 def test_a_sweep_that_prunes_a_trial_has_finished(project):
     project.write(TRAINING, "lib.py")
     project.write("""

@@ -3,13 +3,14 @@
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which cost more than the call.
 import _thread
 import itertools
+import os
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,7 @@ DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR
 _GRACE_S = 5.0
 _GRACE_IN_STEPS = 3
 _POLL_S = 0.1
+_REPEAT_AFTER_S = 0.5
 
 
 class StopRequest:
@@ -34,7 +36,7 @@ class StopRequest:
         self._saving = False
         self._stop_now = stop_now
         self._installed = False
-        self._overdue = False
+        self._overdue = self._has_run = False
         self._last_activity = time.monotonic()
         self._step_time_s = 0.0
 
@@ -54,6 +56,24 @@ class StopRequest:
             for number in DEFERRED_SIGNALS:
                 if signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, self._note)
+
+    def repeat_if_missed(self, has_come: Callable[[], bool], undo: ExitStack) -> None:
+        """In a pool's worker, send SIGTERM again if it `has_come` and the handler has not run.
+
+        Python runs no handler for a signal that comes just before the main thread blocks. A pool sends it only once.
+        """
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_REPEAT_AFTER_S):
+                if has_come() and not self._has_run and signal.getsignal(signal.SIGTERM) == self._note:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        if in_main_thread() and any(frame.f_globals.get("__name__") == "multiprocessing.pool" for frame in frames):
+            pid = os.getpid()
+            undo.callback(lambda: done.set() if os.getpid() == pid else None)  # A fork may inherit its lock held.
+            _thread.start_new_thread(watch, ())
 
     def uninstall(self) -> None:
         for number in DEFERRED_SIGNALS if in_main_thread() else ():
@@ -80,6 +100,7 @@ class StopRequest:
     def _note(self, number: int, _frame: object) -> None:
         if signal.getsignal(number) != self._note:  # A later handler has passed the call on, and is in charge.
             return
+        self._has_run = True
         if (self._overdue or waits_for_work()) and not self._saving:
             self._stop_now(number)
         elif self.number is None:

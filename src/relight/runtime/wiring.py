@@ -1,5 +1,6 @@
 """Putting together the parts of the protection that need torch."""
 
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -124,6 +125,7 @@ class Training:
         interruptions = Interruptions(self.checkpointer.discovered, memory)
         interruptions.install(self._undo)
         self.loop.add_listeners(interruptions)
+        self.stop.request.repeat_if_missed(lambda: signal.SIGTERM in memory.signals(), self._undo)
 
     def set_policy(self, policy: Policy) -> None:
         for training in self.threads.all:
