@@ -18,7 +18,7 @@ from relight.loop.models import ModelRegistry
 from relight.loop.steps import StepCounter
 from relight.torch_utils import compat
 from relight.torch_utils.callsite import current_site
-from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.own_faults import is_for_script

@@ -37,8 +37,8 @@ from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.discovery import find_state
 from relight.state.serialize.tensors import load_file
 from relight.supervisor.replay import incident_to_replay
-from relight.torch_utils import compat
-from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils import compat, loader_compat
+from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.patching import wrap
 from relight.torch_utils.tree import leaves_of, path_name
 from relight.torch_utils.variables import named_objects
@@ -150,7 +150,7 @@ class Replay(LoopListener):
             self._check(self._loop.models.parameters)
             self._conclude(None)
         self._load_weights()
-        fetcher = compat.fetcher_of(iterator)
+        fetcher = loader_compat.fetcher_of(iterator)
         template = original(iterator) if fetcher is None or self.batch.keys is None else None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A fork may end the loader's workers.
         try:

@@ -25,10 +25,10 @@ from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.rng import global_randomness
 from relight.state.variables.iterations import exact_mark, is_assigned_first, rough_mark, written_in
 from relight.state.variables.walk import ChangedVariables, Hints, Path, Scopes, bare
-from relight.torch_utils import compat
+from relight.torch_utils import compat, loader_compat
 from relight.torch_utils.callsite import running_frames
-from relight.torch_utils.compat import LoaderIterator
 from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.modules import buffers_in, parameters_in
 from relight.torch_utils.tree import tensors_of
 from relight.torch_utils.variables import variables_of
@@ -93,7 +93,7 @@ class ScriptPosition(LoopListener):
             self.fetches_in_body = not is_at_head(levels) and HeadTrace.is_possible(levels)
             is_early = self.fetching is not None and self.passes.is_too_early(self.fetching)
             is_put_off = self.fetches_in_body or (is_early and is_at_head(levels))
-            if is_put_off and self.fetching is not None and not compat.has_yielded(self.fetching):
+            if is_put_off and self.fetching is not None and not loader_compat.has_yielded(self.fetching):
                 # If each step begins a new pass, no better fetch will ever come.
                 is_again = self._put_off_at not in (None, self._loop.step)
                 self._put_off_at = self._put_off_at or self._loop.step

@@ -18,8 +18,9 @@ from relight.runtime.step_hooks import Arguments
 from relight.runtime.threads import TrainingThreads
 from relight.runtime.workers import around_process_start
 from relight.state.inventory import size_of
-from relight.torch_utils import compat, cuda, distributed, module_compat
-from relight.torch_utils.compat import LoaderIterator, dynamo_skip
+from relight.torch_utils import compat, cuda, distributed, loader_compat, module_compat
+from relight.torch_utils.compat import dynamo_skip
+from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.patching import contained, wrap
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.patches import Function, Patch
@@ -84,7 +85,7 @@ class TorchHooks(LoopListener):
             self._on_rank()
 
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
-        if not compat.has_yielded(iterator):
+        if not loader_compat.has_yielded(iterator):
             self._position.passes.before_first_request(iterator)
         return self._threads.current().loop.batches.around_request(original, iterator)
 

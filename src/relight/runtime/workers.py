@@ -14,7 +14,7 @@ from typing import Any
 
 from relight.runtime.signals import DEFERRED_SIGNALS
 from relight.torch_utils import cuda
-from relight.torch_utils.compat import is_worker_loop
+from relight.torch_utils.loader_compat import is_worker_loop
 from relight.torch_utils.patching import wrap
 from relight.util.gpu_files import gpu_descriptors
 from relight.util.patches import Patch

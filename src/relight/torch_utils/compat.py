@@ -1,4 +1,4 @@
-"""The private names of torch's dispatcher, autograd, tensors and loaders, so that a new release breaks few files."""
+"""The private names of torch's dispatcher, autograd and tensors, so that a new release breaks few files."""
 
 import contextlib
 import enum
@@ -17,8 +17,6 @@ from torch.jit import _builtins as script_builtins
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import _utils as loader_utils
-from torch.utils.data import dataloader
 
 from relight.torch_utils.cuda import may_sync
 
@@ -26,7 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Op = OpOverload
 Keys = DispatchKeySet
-LoaderIterator = dataloader._BaseDataLoaderIter
 PARSE_TO = "_parse_to"
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 DispatchMode = TorchDispatchMode
@@ -340,73 +337,3 @@ def needs_values(error: BaseException) -> bool:
 
 def reads_a_value(op: Op) -> bool:
     return op is torch.ops.aten._local_scalar_dense.default
-
-
-# Data loaders
-
-
-def is_worker_loop(function: object) -> bool:
-    modules = map(sys.modules.get, ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"))
-    return any(function is module._worker_loop for module in modules if module)
-
-
-def ticket_of_next_request(iterator: Any) -> int:
-    return cast(int, getattr(iterator, "_send_idx", 0))
-
-
-def outstanding_tickets(iterator: Any) -> dict[int, Any]:
-    """Return the requests that workers have been sent and whose batches the script has not had."""
-    return getattr(iterator, "_task_info", {})
-
-
-def sampler_of(iterator: LoaderIterator) -> object:
-    return iterator._index_sampler
-
-
-def has_yielded(iterator: LoaderIterator) -> bool:
-    """Return whether the iterator has given a batch in the present epoch."""
-    return iterator._num_yielded > 0
-
-
-def batches_given(iterator: LoaderIterator) -> int:
-    return iterator._num_yielded
-
-
-def set_batches_given(iterator: LoaderIterator, count: int) -> None:
-    iterator._num_yielded = count
-
-
-def workers_of(iterator: LoaderIterator) -> int:
-    return iterator._num_workers
-
-
-def drop_request(iterator: Any) -> None:
-    """Pass over the sampler's next batch, and over the worker whose turn it is."""
-    next(iterator._sampler_iter)
-    next(iterator._worker_queue_idx_cycle)
-
-
-def has_open_workers(loader: Any) -> bool:
-    return bool(loader.persistent_workers and loader._iterator)
-
-
-def has_workers(iterator: LoaderIterator) -> bool:
-    return iterator._num_workers > 0
-
-
-def has_persistent_workers(iterator: LoaderIterator) -> bool:
-    return has_workers(iterator) and iterator._persistent_workers
-
-
-def skip_batch(iterator: Any) -> None:
-    """Advance a loader without workers, and load nothing."""
-    iterator._next_index()
-    iterator._num_yielded += 1
-
-
-def fetcher_of(iterator: LoaderIterator) -> Any:
-    """Return an object with `fetch(indices)`, `dataset`, `collate_fn` and `auto_collation`, for a map dataset."""
-    if iterator._dataset_kind != dataloader._DatasetKind.Map:
-        return None
-    fetcher_type = loader_utils.fetch._MapDatasetFetcher
-    return fetcher_type(iterator._dataset, iterator._auto_collation, iterator._collate_fn, drop_last=False)

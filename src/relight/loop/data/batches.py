@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from relight.loop.data.prefetchers import PrefetchStyle, current_prefetch_style
-from relight.torch_utils import compat
+from relight.torch_utils import loader_compat
 from relight.torch_utils.callsite import current_site
-from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.tree import Leaves, leaves_of
 
 # What is kept of a batch once the script has asked for the next, and for how long.
@@ -131,7 +131,7 @@ class BatchTracker:
         return fresh and self.current[-1].loader.sampler_id in self._training_samplers
 
     def has_trained_on(self, iterator: LoaderIterator) -> bool:
-        return id(compat.sampler_of(iterator)) in self._training_samplers
+        return id(loader_compat.sampler_of(iterator)) in self._training_samplers
 
     def in_loop(self) -> bool:
         """Return whether a batch awaits training. A batch from `next(iter(loader))` is only a look at the data."""
@@ -173,7 +173,7 @@ class BatchTracker:
         keys = original(iterator)
         keys_now = list(keys) if isinstance(keys, list) else keys  # A sampler may reuse its list.
         loader = self._state_of(iterator)
-        loader.requests[compat.ticket_of_next_request(iterator)] = keys_now
+        loader.requests[loader_compat.ticket_of_next_request(iterator)] = keys_now
         if self.fetching is not None and self.fetching.loader is loader and not loader.from_workers:
             self.fetching.keys = keys_now
         return keys
@@ -184,10 +184,10 @@ class BatchTracker:
         if loader.loop is None:
             loader.loop, loader.prefetch = loop_name(iterator), current_prefetch_style()
         for_evaluation = loader.prefetch.evaluates or not torch.is_grad_enabled()
-        batch = Batch(loader=loader, fetcher=compat.fetcher_of(iterator), for_evaluation=for_evaluation)
+        batch = Batch(loader=loader, fetcher=loader_compat.fetcher_of(iterator), for_evaluation=for_evaluation)
         if not loader.prefetch.ahead:
             self._begin(batch)
-        elif not compat.has_yielded(iterator):  # With persistent workers, one iterator serves every epoch.
+        elif not loader_compat.has_yielded(iterator):  # With persistent workers, one iterator serves every epoch.
             loader.waiting.clear()
         self.fetching = batch
         try:
@@ -238,11 +238,11 @@ class BatchTracker:
     def _state_of(self, iterator: LoaderIterator) -> LoaderState:
         loader = self._loader_states.get(iterator)
         if loader is None:
-            sampler_id, workers = id(compat.sampler_of(iterator)), compat.has_workers(iterator)
+            sampler_id, workers = id(loader_compat.sampler_of(iterator)), loader_compat.has_workers(iterator)
             loader = self._loader_states[iterator] = LoaderState(
                 iterator=weakref.ref(iterator), sampler_id=sampler_id, from_workers=workers
             )
-            if compat.has_persistent_workers(iterator):
+            if loader_compat.has_persistent_workers(iterator):
                 self.persistent_samplers.add(sampler_id)
         return loader
 
@@ -280,7 +280,7 @@ class BatchTracker:
 
     @staticmethod
     def _answered_request(loader: LoaderState, iterator: LoaderIterator) -> Any:
-        outstanding = compat.outstanding_tickets(iterator)
+        outstanding = loader_compat.outstanding_tickets(iterator)
         answered = [loader.requests.pop(ticket) for ticket in sorted(loader.requests) if ticket not in outstanding]
         return answered[0] if answered else None  # Any others are left over from an abandoned epoch.
 
@@ -290,7 +290,7 @@ def loop_name(iterator: LoaderIterator) -> str:
 
     One line may serve training and validation, so the name includes the data.
     """
-    fetcher, data = compat.fetcher_of(iterator), "stream"
+    fetcher, data = loader_compat.fetcher_of(iterator), "stream"
     with contextlib.suppress(Exception):
         data = f"{type(fetcher.dataset).__name__} of {len(fetcher.dataset)}"
     return f"{loop_line()}  # {data}{'' if torch.is_grad_enabled() else ', no_grad'}"

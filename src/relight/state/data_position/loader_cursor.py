@@ -13,7 +13,7 @@ from relight.loop.data.batches import BatchTracker
 from relight.state.serialize import rng
 from relight.state.serialize.encoding import encode
 from relight.state.serialize.objects import load_state, state_of
-from relight.torch_utils import compat
+from relight.torch_utils import loader_compat
 from relight.torch_utils.tree import leaves_of
 from relight.util.console import say
 from relight.util.format import counted
@@ -145,7 +145,7 @@ class LoaderCursor:
         """Pass over the first `count` batches, giving each fetch the random state that it had."""
         if can_skip(self.loader):
             for _ in range(count - 1):  # The last is fetched, to see that it is the same.
-                compat.skip_batch(self._iterator)
+                loader_compat.skip_batch(self._iterator)
                 self.consumed += 1
         started = said = time.monotonic()
         while self.consumed < count:

@@ -13,8 +13,8 @@ from relight.state.data_position.loader_cursor import can_skip
 from relight.state.data_position.worker_states import WorkerStates
 from relight.state.serialize import rng
 from relight.state.serialize.objects import load_state, state_of
-from relight.torch_utils import compat
-from relight.torch_utils.compat import LoaderIterator
+from relight.torch_utils import loader_compat
+from relight.torch_utils.loader_compat import LoaderIterator
 
 Open = Callable[[DataLoader[Any]], LoaderIterator]
 Fetch = Callable[[LoaderIterator], Any]
@@ -47,7 +47,7 @@ class OpenPasses:
     def around_open(self, original: Open, loader: DataLoader[Any]) -> LoaderIterator:
         """Wrap `DataLoader.__iter__`."""
         name, parts = _description(loader), list(filter(rng.is_generator, rng.stateful_parts(loader)))
-        saved, is_reused = self._awaited.get(name), compat.has_open_workers(loader)
+        saved, is_reused = self._awaited.get(name), loader_compat.has_open_workers(loader)
         now = rng.global_randomness(), list(map(state_of, parts))
         start = dict(saved or {"loader": name, "random": now[0], "parts": now[1], "workers_are_old": is_reused})
         states = saved["workers"] if saved and not is_reused and WorkerStates.suits(loader) else None
@@ -74,7 +74,7 @@ class OpenPasses:
         self, original: Open, loader: DataLoader[Any], states: dict[str, Any] | None
     ) -> tuple[LoaderIterator, WorkerStates | None]:
         workers, own_start = None, loader.worker_init_fn
-        if WorkerStates.suits(loader) and not compat.has_open_workers(loader):
+        if WorkerStates.suits(loader) and not loader_compat.has_open_workers(loader):
             with suppress(RuntimeError):
                 workers = WorkerStates(loader)
                 loader.worker_init_fn = workers.starter(own_start, states)
@@ -90,8 +90,8 @@ class OpenPasses:
             _set_states(*self._at_first_request)
         dropped, self._to_drop, self._at_first_request = self._to_drop, 0, None
         for _ in range(dropped):
-            compat.drop_request(iterator)
-        if (opened := self._passes.get(iterator)) and not compat.has_workers(iterator):
+            loader_compat.drop_request(iterator)
+        if (opened := self._passes.get(iterator)) and not loader_compat.has_workers(iterator):
             if opened.wanted and "first" in opened.start:
                 rng.set_global_randomness(opened.start["first"])
             opened.start["first"] = rng.host_randomness()
@@ -105,9 +105,12 @@ class OpenPasses:
 
         Before its first step, a loop's variables are those of the last pass. A worker's state comes with its batch.
         """
-        opened, given = self._passes.get(iterator), compat.batches_given(iterator)
+        opened, given = self._passes.get(iterator), loader_compat.batches_given(iterator)
         lacks_states = (
-            opened and opened.workers and opened.start["workers_are_old"] and given <= compat.workers_of(iterator)
+            opened
+            and opened.workers
+            and opened.start["workers_are_old"]
+            and given <= loader_compat.workers_of(iterator)
         )
         return (
             not given or bool(opened and opened.step == self._loop.step) or bool(lacks_states and given < len(iterator))
@@ -117,7 +120,7 @@ class OpenPasses:
         passes = []
         for iterator, opened in list(self._passes.items()):
             if (
-                (given := compat.batches_given(iterator))
+                (given := loader_compat.batches_given(iterator))
                 and not opened.is_over
                 and self._loop.batches.has_trained_on(iterator)
             ):
@@ -136,18 +139,20 @@ class OpenPasses:
     @property
     def has_caught_up(self) -> bool:
         """Whether a pass that was opened again has given as many batches as it had."""
-        return any(0 < opened.wanted <= compat.batches_given(iterator) for iterator, opened in self._passes.items())
+        return any(
+            0 < opened.wanted <= loader_compat.batches_given(iterator) for iterator, opened in self._passes.items()
+        )
 
     def around_fetch(self, original: Fetch, iterator: LoaderIterator, /) -> Any:
         """Give a finished batch. Only the last is loaded. It stands in for the others, since a wrapper may use them."""
-        opened, given = self._passes.get(iterator), compat.batches_given(iterator)
+        opened, given = self._passes.get(iterator), loader_compat.batches_given(iterator)
         if not (opened and opened.left_out and given < opened.wanted):
             return original(iterator)
         if opened.stand_in is None:
-            for _ in range(0 if compat.has_workers(iterator) else opened.left_out):
-                compat.skip_batch(iterator)
+            for _ in range(0 if loader_compat.has_workers(iterator) else opened.left_out):
+                loader_compat.skip_batch(iterator)
             opened.stand_in = (original(iterator),)
-        compat.set_batches_given(iterator, given + 1)
+        loader_compat.set_batches_given(iterator, given + 1)
         return opened.stand_in[0]
 
     def catch_up(self) -> None:
@@ -156,7 +161,7 @@ class OpenPasses:
         for iterator, opened in [item for item in self._passes.items() if item[1].wanted]:
             self._awaited.pop(opened.start["loader"], None)
             with suppress(StopIteration):
-                while compat.batches_given(iterator) < opened.wanted:
+                while loader_compat.batches_given(iterator) < opened.wanted:
                     self.around_fetch(next, iterator)
             opened.wanted, opened.stand_in = 0, None
 
