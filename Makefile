@@ -39,6 +39,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/whole_runs.py
+	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/memory.py
 
 # The check for a real card, over the stand-in. Two cores need more time for it than a card's machine has.

@@ -31,9 +31,9 @@ _STEPS_APART = 14
 
 
 class Episode:
-    def __init__(self, project, seed, kinds, layout, temporary):
-        """`layout` is "alone", "DDP" or "FSDP2". `temporary` is an empty folder, to be the run's TMPDIR."""
-        self._temporary = temporary
+    def __init__(self, project, seed, kinds, layout, script, temporary):
+        """`layout` is "alone", "DDP" or "FSDP2", and `script` "Run" or "unmodified". `temporary` is the run's TMPDIR."""
+        self._script, self._temporary = script, temporary
         self.project, self.layout, self.seeded = project, layout, random.Random(seed)
         self.ranks = 1 if layout == "alone" else 2
         moments = [_STEPS_APART * number + self.seeded.randrange(8, 14) for number in range(len(kinds))]
@@ -114,7 +114,9 @@ class Episode:
     def damage(self, _rank):
         def spoil():
             checkpoints = [each for each in list_checkpoints(self.folder)[0] if each.path not in self._damaged]
-            if len([each for each in checkpoints if each.exact]) > 1:  # With none left, a resume is rightly refused.
+            if (
+                len([each for each in checkpoints if each.has_position]) > 1
+            ):  # With none left, a resume is rightly refused.
                 path = self.seeded.choice(sorted(checkpoints[0].path.rglob("*.safetensors")))
                 content = bytearray(path.read_bytes())
                 content[self.seeded.randrange(len(content))] ^= 1
@@ -129,12 +131,13 @@ class Episode:
     def _start(self, folder):
         ranks = ["--nproc", self.ranks] * (self.ranks > 1)
         options = [*ranks, "--dir", folder, "--on-bad-batch", "skip", "--max-restarts", len(self.plan)]
+        options += ["--resume"] * (self._script == "unmodified")
         bad = [each for each in self.plan if each[1] in BAD_DATA]
         env = {**saving_every(0.05), "TMPDIR": str(self._temporary), "OMP_NUM_THREADS": "1"}
         env["RELIGHT_SPARE_AFTER_S"] = self._spare_after_s if folder == "run" else "inf"
         with (self.project.path / f"{folder}.log").open("a") as log:
             command = [*RELIGHT, "run", *options, "--snapshot-every", 2, SCRIPT, folder, self.layout, self.steps]
-            return self.project.start([*command, json.dumps(bad)], env=env, stdout=log, stderr=log)
+            return self.project.start([*command, json.dumps(bad), self._script], env=env, stdout=log, stderr=log)
 
     def _allow(self, step):
         """The script slows down from there on, so that it is not over before a busy machine gets to the fault."""
@@ -218,6 +221,8 @@ class Episode:
             ends = [self.project.path / f"{folder}-{rank}.sha" for folder in ("undisturbed", "run")]
             if not ends[1].exists() or ends[0].read_text() != ends[1].read_text():
                 self.problems.append(("inexact resumes", f"on rank {rank}"))
+        checks = {check for _, check in read_run_state(self.folder).resumes}
+        self.problems += [("wrong diagnoses", f"the resumes were called {checks}")] * (not checks <= {None, "same"})
         skipped = [
             (each.step, each.cause, each.rank)
             for each in read_run_state(self.folder).incidents

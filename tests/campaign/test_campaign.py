@@ -12,14 +12,15 @@ from campaign.episode import KINDS, Episode
 pytestmark = pytest.mark.slow
 
 LAYOUTS = ("alone", "DDP", "alone", "FSDP2", "alone")
+SCRIPTS = ("Run", "unmodified")
 
 
 def episodes():
     seed = int(os.environ.get("SEED", 0))
     if "FAULTS" not in os.environ:
-        return [(seed, "alone")]
+        return [(seed, "alone", script) for script in SCRIPTS]
     count = -(-int(os.environ["FAULTS"]) // len(KINDS))
-    return [(seed + number, LAYOUTS[(seed + number) % len(LAYOUTS)]) for number in range(count)]
+    return [(each, LAYOUTS[each % len(LAYOUTS)], SCRIPTS[each // 2 % 2]) for each in range(seed, seed + count)]
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def temporary():
         yield Path(folder)
 
 
-@pytest.mark.parametrize(("seed", "layout"), episodes())
-def test_nothing_is_unreadable_inexact_misdiagnosed_or_left_behind(seed, layout, project, temporary):
-    episode = Episode(project, seed, random.Random(seed).sample(KINDS, len(KINDS)), layout, temporary)
+@pytest.mark.parametrize(("seed", "layout", "script"), episodes())
+def test_nothing_is_unreadable_inexact_misdiagnosed_or_left_behind(seed, layout, script, project, temporary):
+    episode = Episode(project, seed, random.Random(seed).sample(KINDS, len(KINDS)), layout, script, temporary)
     assert episode.play() == {}, (episode.plan, episode.problems)

@@ -28,7 +28,7 @@ def publish(path, text):
     os.replace(f".{path}", path)
 
 
-def main(name, layout, steps, bad_data):
+def main(name, layout, steps, bad_data, kind):
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     bad = {step: kind for step, kind, on_rank in json.loads(bad_data) if on_rank == rank}
     torch.manual_seed(0)
@@ -44,22 +44,25 @@ def main(name, layout, steps, bad_data):
     sampler = DistributedSampler(Data(), ranks, rank)
     loader = DataLoader(Data(), 4, sampler=sampler, num_workers=1)
     torch.manual_seed(rank)
-    run = relight.Run(model=model, optimizer=optimizer, scheduler=scheduler)
-    for epoch in run.epochs(-(-int(steps) // len(loader))):
+    run = relight.Run(model=model, optimizer=optimizer, scheduler=scheduler) if kind == "Run" else None
+    epochs, step = -(-int(steps) // len(loader)), 0
+    for epoch in run.epochs(epochs) if run else range(epochs):
         sampler.set_epoch(epoch)
-        for x, y in run.batches(loader):
-            if name == "run" and run.step < int(steps):
+        for x, y in run.batches(loader) if run else loader:
+            step = run.step if run else step
+            if name == "run" and step < int(steps):
                 publish(f"trainer-{rank}", str(os.getpid()))
-                time.sleep(0.01 if run.step < int(Path("slow-from").read_text()) else 1)
+                time.sleep(0.01 if step < int(Path("slow-from").read_text()) else 1)
             if os.path.exists(f"exhaust-{rank}"):
                 os.unlink(f"exhaust-{rank}")
                 torch.empty(1 << 50)
-            x[0] += 50 * (bad.get(run.step) == "bad index")
-            y[0] += float("nan") if bad.get(run.step) == "NaN" else 0
+            x[0] += 50 * (bad.get(step) == "bad index")
+            y[0] += float("nan") if bad.get(step) == "NaN" else 0
             (model(x) - y).square().mean().backward()
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
+            step += 1
     tensors = [each.to_local() if hasattr(each, "to_local") else each for each in model.state_dict().values()]
     publish(f"{name}-{rank}.sha", hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest())
     if layout != "alone":

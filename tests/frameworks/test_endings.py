@@ -90,30 +90,6 @@ def test_a_replay_gets_its_batch_through_accelerates_loader(project):
     assert (found["op"], found["samples"]) == ("sqrt", [13])
 
 
-@pytest.mark.parametrize("fit", ["fit_with_trainer", "fit_with_lightning"])
-def test_resume_adds_the_callback(fit, project):
-    project.write(f"""
-        import os, sys, torch
-        from support.frameworks import Net, {fit}
-        torch.manual_seed(0)
-        net, data = Net(), [{{"x": torch.randn(4), "labels": index % 3}} for index in range(32)]
-        calls = iter(range(99))
-
-        def kill_once(*_):
-            if next(calls) == 11 and os.path.exists("kill"):
-                os.unlink("kill"), os.kill(os.getpid(), 9)
-
-        net.layers.register_forward_hook(kill_once)
-        {fit}(net, data, "cpu")
-        print([each.tolist() for each in net.parameters()])
-    """)
-    expected = project.python("train.py", env=WITH_SUPPORT).stdout.splitlines()[-1]
-    (project.path / "kill").touch()
-    result = project.relight("run", "--resume", "--snapshot-every=4", "train.py", env=WITH_SUPPORT)
-    assert result.stdout.splitlines()[-1:] == [expected], result.stderr
-    assert project.report()["resumes"] == [{"step": 8, "check": "same"}]
-
-
 def test_lightning_keeps_its_best_checkpoint_in_a_folder_that_is_named_anew(project):
     project.write("""
         import os, lightning, torch

@@ -49,7 +49,6 @@ def test_on_an_accelerator(name, accelerator, project):
     assert same
 
 
-def test_persistent_workers_are_exact_in_their_first_epoch_and_say_so_after(project):
-    _, saved, messages = outcome(project, "persistent workers", "cpu")
-    assert [each["exact"] for each in saved] == [True, True, False, False, False, False]
-    assert "this resume is not exact: persistent workers" in messages
+def test_persistent_workers_keep_their_random_numbers(project):
+    same, saved, messages = outcome(project, "persistent workers", "cpu")
+    assert (same, [each["exact"] for each in saved]) == (True, [True] * len(KILLED_AT)), messages

@@ -58,10 +58,11 @@ def test_killed_twice_it_ends_as_if_it_never_was(shape, project):
 
 
 @pytest.mark.parametrize("shape", ["nanoGPT", "mnist", "word_language_model"])
-def test_sigterm_loses_no_step(shape, project):
+@pytest.mark.parametrize("number", ["SIGTERM", "SIGINT"])
+def test_a_signal_loses_no_step(shape, number, project):
     project.write(HEAD + SHAPES[shape])
     expected, log = plain_output(project)
-    first = killed(project, shape, 9, "--snapshot-every=100", number="SIGTERM")
+    first = killed(project, shape, 9, "--snapshot-every=100", number=number)
     assert "To resume from step 9:" in first.stderr
     second = project.relight("run", "--resume", "train.py")
     assert (second.stdout, (project.path / "log").read_text()) == (expected, log), second.stderr
@@ -91,13 +92,16 @@ def test_after_an_error_the_mended_script_goes_on_with_its_new_constants(project
     assert second.stdout == project.python("train.py").stdout
 
 
-def test_a_mended_setting_of_the_optimizer_counts_unless_a_scheduler_has_it(project):
-    killed(project, "mnist", 11)
+def test_mended_settings_of_the_optimizer_and_the_scheduler_take_effect(project):
+    killed(project, SHAPES["mnist"].replace("show(model, history)", "print(optimizer.param_groups[0]['lr'])"), 11)
     edit(project, "Adadelta(model.parameters())", "Adadelta(model.parameters(), lr=2.0, rho=0.5)")
-    said = project.relight("resume").stderr
-    assert "optimizer now has rho=0.5, and had 0.9." in said
-    assert "overrides the learning rate of optimizer: the script has lr=2.0, and it had lr=1.0." in said
-    assert "not exact: in step 10, the loss" in said
+    edit(project, "StepLR(optimizer, 1, 0.7)", "StepLR(optimizer, 1, 0.5)")
+    result = project.relight("resume")
+    assert "optimizer now has rho=0.5, and had 0.9." in result.stderr
+    assert "optimizer now has lr=2.0, and had 1.0." in result.stderr
+    assert "scheduler now has gamma=0.5, and had 0.7." in result.stderr
+    assert "not exact: in step 9, the learning rate is 1.4, and was 0.7" in result.stderr
+    assert float(result.stdout) == pytest.approx(2.0 * 0.7 * 0.5 * 0.5)
 
 
 def test_what_cannot_be_saved_is_named_when_a_step_differs(project):
@@ -114,7 +118,7 @@ REFUSED = {
     "another loop": ("for index, (x, y) in enumerate(loader):", "for x, y in loader:", "has no loop like `for index"),
     "another model": ("nn.Linear(8, 3)", "nn.Linear(8, 5)", "model does not fit"),
     "fewer epochs": ("range(1, 4)", "range(1, 2)", "does not come to epoch = 2"),
-    "never called": ("\nmain()", "", "the script has not come to its place in `for epoch"),
+    "never called": ("\nmain()", "", "has ended without coming to the loop"),
     "trained elsewhere": (
         "    for epoch in",
         "    for _ in 1, 2: train(model, loader, optimizer, 0)\n    for epoch in",
@@ -160,7 +164,7 @@ def test_loops_in_another_module_and_no_finished_sample_is_loaded(workers, proje
     )
     result = project.relight("resume")
     assert result.stdout == expected, result.stderr
-    assert result.stderr.count("#") == (1 + 2) * 4 + 24  # the last batch before, the two that are left, and the test
+    assert result.stderr.count("#") == 2 * 4 + 24  # the two batches that are left, and the test
 
 
 def test_dir_alone_starts_anew_and_mentions_resume(project):
@@ -175,7 +179,7 @@ def test_dir_alone_starts_anew_and_mentions_resume(project):
 def test_a_counter_that_the_body_assigns_is_not_trusted(project):
     killed(project, SHAPES["endless"].replace("    if step % 6", "    step = 1\n    if step % 6"), 11)
     result = project.relight("resume")
-    assert (result.returncode, "iterations can be told apart" in result.stderr) == (2, True)
+    assert (result.returncode, "`for step in range(18)` cannot be told apart" in result.stderr) == (2, True)
 
 
 def test_an_earlier_stage_in_the_same_function_is_told_from_the_open_one(project):
@@ -202,3 +206,106 @@ def test_a_snapshot_at_the_top_of_the_loop_keeps_no_variable_alive(project):
     """)
     result = project.relight("run", "--snapshot-every=1", "train.py")
     assert (result.returncode, "To resume from step 6" in result.stderr) == (3, True), result.stderr
+
+
+def test_ctrl_c_is_not_put_off_past_the_handler_that_would_catch_it(project):
+    script = SHAPES["endless"].replace(
+        "    tick()\n", "    try: tick(); tick()\n    except KeyboardInterrupt: print(step); break\n"
+    )
+    assert killed(project, script, 13, number="SIGINT").stdout.startswith("6\n")
+
+
+@pytest.mark.parametrize("where", ["    tick()\n", "show(model)\n"], ids=["in the loop", "after it"])
+def test_ctrl_c_ends_a_script_that_takes_no_more_steps(where, project):
+    stall = "if step >= 6: os.kill(os.getpid(), signal.SIGINT); __import__('time').sleep(600)\n"
+    result = killed(project, SHAPES["endless"].replace(where, " " * where.count(" ") + stall), 0)
+    assert result.returncode == -signal.SIGINT
+    assert ("Press Ctrl-C again" in result.stderr) == ("tick" in where)
+
+
+def test_ctrl_c_at_a_terminal_lets_the_workers_finish_the_step(project):
+    project.write(HEAD + SHAPES["timm"])
+    expected, _ = plain_output(project)
+    project.write(HEAD.replace("os.kill(os.getpid(),", "os.killpg(0,") + SHAPES["timm"])
+    first = project.relight("run", "--snapshot-every=100", "train.py", env={"KILL_AT": "7", "SIGNAL": "SIGINT"})
+    assert (first.returncode, project.report()["status"]) == (-signal.SIGINT, "interrupted"), first.stderr
+    assert f"To resume from step {project.report()['steps']}:" in first.stderr
+    assert project.relight("resume").stdout == expected
+
+
+LOOPS_OVER_LOADERS = {
+    "map": "for x, y in map(lambda batch: [batch[0] * 2, batch[1]], loader):",
+    "counted on": "for number, (x, y) in zip(range(done, 99), loader):",
+    "outer loop": "for x, y in loader:\n      for again in range(2):",
+    "two alike": "for (x, _), (_, y) in zip(loader, other):",
+    "held back": "for x, y in ahead(loader):",
+    "own sampler": "for x, y in DataLoader(loader.dataset, 4, sampler=Backwards(), num_workers=loader.num_workers):",
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("loop", LOOPS_OVER_LOADERS)
+def test_whatever_stands_between_the_loader_and_the_loop(loop, workers, project):
+    script = f"""
+def ahead(loader):
+    batches = iter(loader)
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch
+class Backwards:
+    def __iter__(self):
+        return iter(range(23, -1, -1))
+model, done = net(), 0
+optimizer = torch.optim.Adam(model.parameters())
+loader, other = (DataLoader(Augmented(), 4, True, num_workers={workers}) for _ in range(2))
+for epoch in range(3):
+    {LOOPS_OVER_LOADERS[loop]}
+        tick()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        done += 1
+show(model, done)
+"""
+    result = killed(project, script, 12, "--resume", "--snapshot-every=3")
+    assert result.stdout == project.python("train.py").stdout, result.stderr
+    assert project.report()["resumes"][0]["check"] == "same"
+
+
+def test_a_counter_inside_a_layer_comes_back(project):
+    layer = """
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+    def forward(self, x):
+        self.calls += 1
+        return x / self.calls
+"""
+    script = layer + SHAPES["endless"].replace("= net(),", "= nn.Sequential(net(), nn.Sequential(Annealed())),")
+    result = killed(project, script, 11, "--resume", "--snapshot-every=4")
+    assert result.stdout == project.python("train.py").stdout, result.stderr
+
+
+def test_a_script_without_a_position_is_told_so_early_and_not_restarted(project):
+    script = "import threading\n" + SHAPES["mnist"].replace("\nmain()", "\nthreading.Thread(target=main).start()")
+    script = "import relight.runtime.unsaved_warning as early\nearly._PATIENCE_S = 0\n" + script
+    result = killed(project, script, 11, "--resume", "--snapshot-every=4")
+    assert result.stderr.count("could not go on from them: it trains in a thread of its own.") == 1
+    assert "not restarting: it could only start from the beginning" in result.stderr
+    assert {"what": "Resuming", "why": "it trains in a thread of its own"} in project.report()["protection"][
+        "not_covered"
+    ]
+
+
+@pytest.mark.parametrize("shape", ["nanoGPT", "mnist"])
+def test_on_an_accelerator(shape, accelerator, project):
+    on_device = 'device = os.environ["DEVICE"]\n' + SHAPES[shape].replace("net()", "net().to(device)")
+    on_device = on_device.replace("model(x), y", "model(x.to(device)), y.to(device)")
+    project.write(HEAD + on_device.replace("data[rows], rows % 3", "data[rows].to(device), (rows % 3).to(device)"))
+    expected = project.python("train.py", device=accelerator).stdout
+    options = ["--resume", "--snapshot-every=4"]
+    result = project.relight("run", *options, "train.py", device=accelerator, env={"KILL_AT": "12"})
+    assert (result.returncode, result.stdout) == (0, expected), result.stderr
+    assert project.report()["resumes"] == [{"step": 8, "check": "same"}]

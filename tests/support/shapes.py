@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-def tick(ticks=itertools.count(1)):
+def tick(ticks=itertools.count(1), before=lambda: None):
     if str(next(ticks)) == os.environ.get("KILL_AT"):
+        before()
         os.kill(os.getpid(), getattr(signal, os.environ.get("SIGNAL", "SIGKILL")))
 
 def log(*values):
@@ -35,7 +36,7 @@ class Augmented(Dataset):
         return self.x[index] + torch.rand(4) + random.random(), self.y[index]
 
 torch.manual_seed(0); random.seed(0); np.random.seed(0)
-torch.multiprocessing.set_start_method("fork")
+torch.multiprocessing.set_start_method("fork", force=True)
 """
 
 SHAPES = {

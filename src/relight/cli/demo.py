@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,7 @@ def demo() -> None:
     step("The run folder keeps the diagnosis.", "relight report")
     step("The weights were rescued.", "python check_weights.py")
     step("Until the data is fixed, the bad batch can be dropped.", "relight run --on-bad-batch skip train.py")
-    step("With three changed lines, a script can resume. First it runs undisturbed.", "relight run resumable.py")
-    step("Then it is killed with SIGKILL, and ends with the same weights.", "relight run resumable.py --die")
+    step("Another ordinary script runs undisturbed.", "relight run two_epochs.py")
+    step("Now it is killed with SIGKILL.", "relight run two_epochs.py --die", -signal.SIGKILL)
+    step("It goes on, and ends with the same weights.", "relight resume")
     click.echo(f"\nThe scripts and their runs are in {display_path(folder)}")

@@ -9,8 +9,9 @@ import click
 from relight.cli.errors import CliError
 from relight.cli.run import run
 from relight.record.checkpoint.manifest import list_checkpoints
-from relight.record.events.reader import read_run_state, trainings_in
+from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder, runs_at
+from relight.record.resuming import folders_of
 from relight.record.start import refuse_if_taken
 from relight.report.text import resume_advice
 from relight.util.errors import RecordError, reason
@@ -42,12 +43,12 @@ def _arguments_of_run(folder: RunFolder) -> list[str]:
     """Go to the run's working directory, and return the arguments of the `relight run` that resumes it."""
     run_state, where = read_run_state(folder), display_path(folder.path)
     refuse_if_taken(folder.path, run_state)
-    if (program := run_state.program) is None or not any(
-        any(list_checkpoints(each)) for each in (folder, *trainings_in(folder))
-    ):
+    if (program := run_state.program) is None or not any(any(list_checkpoints(each)) for each in folders_of(folder)):
         raise RecordError(f"{where} has no checkpoint to go on from")
     if program.cwd is None or any(folder.jobs.glob("*/job.json")):
         raise RecordError(f"{where} was not started by `relight run`. {resume_advice(program, folder)}")
+    if run_state.is_inside_launcher:
+        raise RecordError(f"a launcher has started the ranks of {where}. {resume_advice(program, folder)}")
     if any(REMOVED in argument for argument in program.arguments):
         command = f"relight run --resume --dir {shlex.quote(where)} ..."
         raise RecordError(f"the command of {where} had a credential, which was not recorded. Repeat it with: {command}")
@@ -56,4 +57,4 @@ def _arguments_of_run(folder: RunFolder) -> list[str]:
     except OSError as error:
         raise RecordError(f"{where} was started in {program.cwd}: {reason(error)}") from error
     ranks = [f"--nproc={program.nproc}"] if program.nproc else []
-    return ["--resume", f"--dir={folder.path}", *run_state.options, *ranks, *program.words]
+    return [*dict.fromkeys(["--resume", *run_state.options]), f"--dir={folder.path}", *ranks, *program.words]

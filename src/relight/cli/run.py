@@ -15,6 +15,7 @@ from relight.record.config import Program, RunConfig
 from relight.record.launchers import TORCHRUN, is_launcher
 from relight.record.policy import POLICIES, Policy
 from relight.record.rank_info import RankInfo, launch_named
+from relight.supervisor.restart import DEFAULT_MAX_RESTARTS
 from relight.util.errors import RecordError
 from relight.util.import_hooks import collector_paused
 
@@ -47,7 +48,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     "--max-restarts",
     metavar="N",
     type=click.IntRange(min=0),
-    default=3,
+    default=DEFAULT_MAX_RESTARTS,
     show_default=True,
     help="How often to restart a script that makes no progress.",
 )

@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 from relight.integrations.ipython.notebook import Notebook
 from relight.record.policy import Policy, check_policy
@@ -16,6 +16,8 @@ _released: weakref.WeakSet[ProtectedProcess] = weakref.WeakSet()  # scripts whos
 
 class FrameworkRun(Run):
     """A `Run` that jumps to the epoch of a resume. A framework does not loop over the earlier ones as a script does."""
+
+    _is_open = True  # until the framework's training ends
 
     @property
     def resuming(self) -> bool:
@@ -30,15 +32,26 @@ class FrameworkRun(Run):
         """Switch snapshots on or off. They must be off while the framework holds batches that it has not trained on."""
         self._position.note_untrained_batches(not allowed)
 
+    def release(self) -> None:
+        """The framework's training has ended."""
+        self._is_open = False
+
+    def _is_training(self) -> bool:
+        return self._is_open and not self.resuming
+
 
 class CallbackOptions:
     """Holds a `RelightCallback`'s arguments, and makes a `Run` with them for each training."""
+
+    is_automatic = False
 
     def __init__(self, folder: str | os.PathLike[str] | None, on_bad_batch: Policy | None) -> None:
         check_policy(on_bad_batch)
         self._folder, self._on_bad_batch = folder, on_bad_batch
 
-    def start(self, objects: dict[str, Any]) -> FrameworkRun | None:
+    def start(
+        self, objects: dict[str, Any], owners: dict[str, Any], on_sigterm: Callable[[], NoReturn] | None = None
+    ) -> FrameworkRun | None:
         """Return a `Run` for the objects, or None after a script's first training: a run folder has one position."""
         process = ProtectedProcess.active
         if process and process.training and not isinstance(process.mode, Notebook):

@@ -4,25 +4,29 @@ It uses private parts of the fit loop, as they are in Lightning 2.6.
 """
 
 import importlib.util
+import inspect
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from relight.integrations.automatic_run import AutomaticOptions, add_for_now, note_unsupported
 from relight.integrations.framework_run import CallbackOptions, FrameworkRun
 from relight.integrations.lightning_state import FitProgress
 from relight.record.policy import Policy
-from relight.runtime.signals import restore_sigterm
+from relight.runtime.signals import is_own_handler, restore_sigterm
 from relight.torch_utils.patching import wrap
 from relight.util.patches import Patch
 
 __all__ = ["RelightCallback"]
 
+_OLDEST = (2, 6)
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -37,7 +41,7 @@ class RelightCallback(_callback_base()):  # type: ignore[misc]
     """Makes `fit` resumable: `Trainer(callbacks=[RelightCallback()])`. The arguments are those of `relight.protect`."""
 
     def __init__(self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None) -> None:
-        self._options = CallbackOptions(dir, on_bad_batch)
+        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch)
         self._fit: _Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,11 +51,15 @@ class RelightCallback(_callback_base()):  # type: ignore[misc]
         """Install the hooks this early, since `estimated_stepping_batches` opens the loader before training starts."""
         if stage == "fit":
             self._detach()
-            self._fit = _Fit(trainer)
+            why_not = _why_unsupported(trainer, pl_module) if self._options.is_automatic else None
+            if why_not:
+                note_unsupported(why_not)
+            else:
+                self._fit = _Fit(trainer, self._options)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.start(self._options)
+            self._fit.start()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -69,24 +77,69 @@ class RelightCallback(_callback_base()):  # type: ignore[misc]
             self._fit = None
 
 
+def add_automatically(trainer: Any, undo: ExitStack) -> None:
+    """Add the callback for one call of `fit`."""
+    add_for_now(RelightCallback(), lambda: trainer.callbacks, undo)
+
+
+def _why_unsupported(trainer: Any, module: Any) -> str | None:
+    """Return why the callback is not known to leave this training as it is, or None if it is."""
+    version = sys.modules[_package_of(trainer).partition(".")[0]].__version__
+    strategies = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < (3, 0):
+        return f"relight's callback does not know Lightning {version}"
+    if "DeepSpeedStrategy" in strategies or strategies.isdisjoint(("SingleDeviceStrategy", "DDPStrategy")):
+        return f"relight's callback does not know Lightning's {type(trainer.strategy).__name__}"
+    return (
+        "its training_step takes `dataloader_iter`"
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters
+        else None
+    )
+
+
+def _package_of(trainer: Any) -> str:
+    return str(type(trainer.fit_loop).__module__).partition(".loops.")[0]
+
+
 class _Fit:
     """Holds the `Run` and the hooks of one call of `fit`."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.progress = trainer, FitProgress(trainer)
+    def __init__(self, trainer: Any, options: CallbackOptions | AutomaticOptions) -> None:
+        self.trainer, self._options = trainer, options
+        self.progress = FitProgress(trainer, with_scripts_hooks=not options.is_automatic)
         self.run: FrameworkRun | None = None
         self.hooks = ExitStack()
         wrap(self.hooks, Patch.LIGHTNING_FETCHER, self._around_setup)
 
-    def start(self, options: CallbackOptions) -> None:
+    def start(self) -> None:
         """Make the `Run`, which loads the objects if there is something to resume."""
         trainer, strategy = self.trainer, self.trainer.strategy
         objects = {"model": trainer.lightning_module, **_numbered("optimizer", trainer.optimizers)}
         objects |= _numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs])
-        self.run = options.start({**objects, "trainer": self.progress})
-        # Lightning's SIGTERM handler saves nothing. It stays only where it has to tell ranks that Lightning started.
-        if self.run and (strategy.launcher is None or strategy.cluster_environment.creates_processes_externally):
-            restore_sigterm(trainer._signal_connector._original_handlers.get(signal.SIGTERM))
+        owners = {
+            "module": trainer.lightning_module,
+            "datamodule": trainer.datamodule,
+            "callbacks": list(trainer.callbacks),
+        }
+        # Lightning's SIGTERM handler saves nothing. It stays where it has to call the script's, or to tell ranks.
+        present, original = (
+            signal.getsignal(signal.SIGTERM),
+            trainer._signal_connector._original_handlers.get(signal.SIGTERM),
+        )
+        if self._options.is_automatic:
+            is_replaced = original is signal.SIG_DFL or is_own_handler(original)
+        else:
+            is_replaced = strategy.launcher is None or strategy.cluster_environment.creates_processes_externally
+        if is_replaced:
+            restore_sigterm(original)
+        self.run = self._options.start({**objects, "trainer": self.progress}, owners, self._exit_at_sigterm)
+        if self.run:
+            self.hooks.callback(self.run.release)
+        else:
+            restore_sigterm(present)
+
+    def _exit_at_sigterm(self) -> NoReturn:
+        raise importlib.import_module(f"{_package_of(self.trainer)}.utilities.exceptions").SIGTERMException
 
     def _around_setup(self, original: Callable[..., None], fetcher: Any, combined: Any) -> None:
         is_for_training = fetcher is self.trainer.fit_loop._data_fetcher

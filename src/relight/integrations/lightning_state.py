@@ -1,5 +1,8 @@
 """What a Lightning `Trainer` holds beside the model, the optimizers and the schedulers."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,13 +24,13 @@ class FitProgress:
 
     _relight_type_tag = "Progress"  # part of the checkpoint format
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, *, with_scripts_hooks: bool) -> None:
+        self._trainer, self._with_scripts_hooks = trainer, with_scripts_hooks
         self._logged: dict[str, dict[str, Tensor]] = {}  # awaiting the first `self.log` of their names
 
     def state_dict(self) -> dict[str, Any]:
         trainer, loop = self._trainer, self._trainer.fit_loop
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint = self._dump()
         own = trainer.lightning_module.state_dict()
         weights = checkpoint.get("state_dict", {})
         # The model is saved by itself. Only what a hook has added or replaced is kept here.
@@ -44,18 +47,18 @@ class FitProgress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer, loop, module = self._trainer, self._trainer.fit_loop, self._trainer.lightning_module
         connector = trainer._checkpoint_connector
-        checkpoint = connector.dump_checkpoint(weights_only=False) | state["checkpoint"]
+        checkpoint = self._dump() | state["checkpoint"]
         checkpoint["state_dict"] = module.state_dict() | state["checkpoint"]["state_dict"]
-        for (
-            callback
-        ) in trainer.checkpoint_callbacks:  # Or one whose folder is named for the time would forget its best.
+        # Or one whose folder is named for the time would forget its best.
+        for callback in trainer.checkpoint_callbacks:
             if "dirpath" in (saved := checkpoint.get("callbacks", {}).get(callback.state_key, {})):
                 saved["dirpath"] = callback.dirpath
         connector._loaded_checkpoint = checkpoint
         try:
-            module.on_load_checkpoint(checkpoint)
-            connector.restore_datamodule()
-            connector.restore_callbacks()
+            with self._hooks_chosen():
+                module.on_load_checkpoint(checkpoint)
+                connector.restore_datamodule()
+                connector.restore_callbacks()
             connector.restore_precision_plugin_state()
         finally:
             connector._loaded_checkpoint = {}
@@ -81,6 +84,23 @@ class FitProgress:
                 setattr(result, name, merge(earlier, getattr(result, name)))
         if self._trainer.is_last_batch:
             self._logged = {}
+
+    def _dump(self) -> dict[str, Any]:
+        with self._hooks_chosen():
+            checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        return checkpoint
+
+    @contextmanager
+    def _hooks_chosen(self) -> Iterator[None]:
+        """Leave out the script's own checkpoint hooks, which may write files, unless it has added the callback."""
+        owners = [] if self._with_scripts_hooks else [self._trainer.lightning_module, *self._trainer.callbacks]
+        with ExitStack() as undo:
+            for owner, name in itertools.product(owners, ("on_save_checkpoint", "on_load_checkpoint")):
+                is_lightnings = getattr(owner, name).__module__.startswith(("lightning.", "pytorch_lightning."))
+                if not is_lightnings and name not in vars(owner):
+                    vars(owner)[name] = lambda *_: None
+                    undo.callback(vars(owner).pop, name)
+            yield
 
     def _results(self) -> dict[str, Any]:
         """Return the logged tensors that are being reduced over this epoch."""

@@ -1,13 +1,17 @@
 """Restart and exact resume for Transformers' `Trainer`."""
 
+import inspect
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from accelerate import skip_first_batches
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from relight.integrations.automatic_run import AutomaticOptions, add_for_now, note_unsupported
 from relight.integrations.framework_run import CallbackOptions, FrameworkRun
 from relight.record.policy import Policy
 from relight.torch_utils.modules import instances_of, unwrap_optimizer
@@ -17,6 +21,7 @@ __all__ = ["RelightCallback"]
 # What training has changed. The rest of a TrainerState follows from the arguments, which a resume may have changed.
 _STATE_PROGRESS = ("epoch", "global_step", "total_flos", "num_input_tokens_seen", "log_history")
 _STATE_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
+_EPOCH_ARGUMENTS = {"epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "epochs_trained"}
 _TRAINER_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
 
@@ -24,11 +29,14 @@ class RelightCallback(TrainerCallback):  # type: ignore[misc]
     """Makes `train` resumable: `Trainer(callbacks=[RelightCallback()])`. It takes `relight.protect`'s arguments."""
 
     def __init__(self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None) -> None:
-        self._options = CallbackOptions(dir, on_bad_batch)
+        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch)
         self._epochs: _Epochs | None = None
+        self._trainer: Callable[[], Any] = _unknown
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = next(found for found in instances_of(Trainer) if getattr(found, "state", None) is state)
+        trainer = self._trainer() or next(
+            each for each in instances_of(Trainer) if getattr(each, "state", None) is state
+        )
         if not hasattr(trainer, "_run_epoch"):
             raise RuntimeError("RelightCallback needs transformers 5.3 or newer. `relight run` protects without it.")
         self._detach()
@@ -37,7 +45,8 @@ class RelightCallback(TrainerCallback):  # type: ignore[misc]
         progress = _TrainerProgress(trainer)
         objects = {"model": trainer.model, "optimizer": unwrap_optimizer(trainer.optimizer), "trainer": progress}
         objects |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-        if run := self._options.start({name: obj for name, obj in objects.items() if obj is not None}):
+        owners = {"trainer": trainer, "callbacks": list(trainer.callback_handler.callbacks)}
+        if run := self._options.start({name: obj for name, obj in objects.items() if obj is not None}, owners):
             self._epochs = _Epochs(trainer, run, progress)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -55,6 +64,22 @@ class RelightCallback(TrainerCallback):  # type: ignore[misc]
         if self._epochs:
             self._epochs.detach()
             self._epochs = None
+
+
+def add_automatically(trainer: Any, undo: ExitStack) -> None:
+    """Add the callback for one call of `train`, if that is known to leave the training as it is."""
+    parameters = inspect.signature(trainer._run_epoch).parameters if hasattr(trainer, "_run_epoch") else {}
+    if not parameters.keys() >= _EPOCH_ARGUMENTS:
+        note_unsupported("relight's callback needs the Trainer's loop as it is from Transformers 5.3 on")
+    elif trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        note_unsupported("relight's callback does not know the Trainer's DeepSpeed and FSDP modes")
+    else:
+        (callback := RelightCallback())._trainer = weakref.ref(trainer)
+        add_for_now(callback, lambda: trainer.callback_handler.callbacks, undo)
+
+
+def _unknown() -> None:
+    return None
 
 
 class _TrainerProgress:
@@ -105,6 +130,7 @@ class _Epochs:
         trainer._run_epoch = self
 
     def detach(self) -> None:
+        self._run.release()
         if vars(self._trainer).get("_run_epoch") is self:
             del self._trainer._run_epoch
 

@@ -12,12 +12,14 @@ from relight.record.config import RunConfig
 from relight.record.folder import RunFolder
 from relight.record.policy import Policy
 from relight.record.rank_info import RankInfo
+from relight.record.resuming import saved_stacks
 from relight.util.entrypoints import PYTHON_VARIABLE, SITE
 from relight.util.process import ProcessId
 from relight.util.validate import from_json
 
 # runtime/site and relight.pth read these too.
 COMMAND_VARIABLE, SITE_VARIABLE, _LIBRARIES_VARIABLE = "_RELIGHT_COMMAND", "_RELIGHT_SITE", "_RELIGHT_LIBRARIES"
+_LOOPS_VARIABLE = "_RELIGHT_LOOPS"  # set under `--resume`: the saved stacks of loops, as JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,7 @@ class Command:
             **lending_variables(),
             COMMAND_VARIABLE: json.dumps(dataclasses.asdict(self)),
             SITE_VARIABLE: str(SITE),
+            _LOOPS_VARIABLE: json.dumps(saved_stacks(self.root), default=vars) if self.resumes else "",
             "PYTHONPATH": os.pathsep.join([str(SITE), *others]),
         }
 

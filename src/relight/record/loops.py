@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,20 @@ class Source:
             found += alike
         return found
 
+    def interrupt_handlers(self, line: int) -> list[ast.AST]:
+        """Return the `try` statements around the line that would catch a KeyboardInterrupt."""
+        return [node for node in self._catching if node.lineno <= line <= (node.body[-1].end_lineno or 0)]
+
+    @functools.cached_property
+    def _catching(self) -> list[ast.Try]:
+        def catches(handler: ast.ExceptHandler) -> bool:
+            names = {
+                node.id for node in ast.walk(handler.type or ast.Name("BaseException")) if isinstance(node, ast.Name)
+            }
+            return not names.isdisjoint(("BaseException", "KeyboardInterrupt"))
+
+        return [node for node in ast.walk(self.tree) if isinstance(node, ast.Try) and any(map(catches, node.handlers))]
+
     def _scope_of(self, code: CodeType) -> tuple[str, ast.AST] | None:
         for name, node in self._scopes:
             lines = [each.lineno for each in (node, *getattr(node, "decorator_list", ())) if hasattr(each, "lineno")]
@@ -91,15 +106,24 @@ class Source:
         return next(at_line, None) if len(calls) > 1 else None
 
 
-def match_all(sites: Sequence[FrameSite]) -> list[tuple[Source, Loop]]:
-    """Return each saved loop as it is in the files now, outermost first. Raises RecordError."""
-    sources: dict[str, Source] = {}
-    for site in (site for site in sites if site.loops and site.file not in sources):
-        try:
-            sources[site.file] = Source(site.file)
-        except (OSError, SyntaxError, ValueError) as error:
-            raise RecordError(f"{display_path(site.file)} cannot be read: {reason(error)}") from error
-    return [(sources[site.file], loop) for site in sites if site.loops for loop in sources[site.file].match(site)]
+class Sources:
+    """Parses each file once."""
+
+    def __init__(self) -> None:
+        self._parsed: dict[str, Source] = {}
+
+    def of(self, file: str) -> Source:
+        """Raises RecordError."""
+        if (path := os.path.realpath(file)) not in self._parsed:
+            try:
+                self._parsed[path] = Source(file)
+            except (OSError, SyntaxError, ValueError, RecursionError) as error:
+                raise RecordError(f"{display_path(file)} cannot be read: {reason(error)}") from error
+        return self._parsed[path]
+
+    def match(self, sites: Sequence[FrameSite]) -> list[Loop]:
+        """Return each saved loop as it is in the files now, outermost first. Raises RecordError."""
+        return [loop for site in sites if site.loops for loop in self.of(site.file).match(site)]
 
 
 def contains(loop: Loop, line: int) -> bool:

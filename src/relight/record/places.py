@@ -6,8 +6,8 @@ The first has the run folder itself. Each later one has a folder of the same kin
 import itertools
 from pathlib import Path
 
-from relight.record.checkpoint.manifest import discard, remove_unfinished
-from relight.record.checkpoint.room import own_checkpoints
+from relight.record.checkpoint.manifest import remove_unfinished
+from relight.record.checkpoint.persist import discard_snapshots
 from relight.record.command import Command
 from relight.record.config import Program
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable, trainings_in
@@ -76,13 +76,16 @@ def release_place(command: Command, folder: RunFolder) -> None:
         EventWriter(command.root).released(str(folder.path.relative_to(root)))
 
 
-def discard_snapshots(folder: RunFolder) -> None:
+def discard_if_finished(folder: RunFolder) -> None:
     """Delete the periodic checkpoints of a training that has finished, and has saved what it wanted saved."""
     run_state = run_state_if_readable(folder)
     if run_state.training_outcome == "finished" and not run_state.resumable:
-        for checkpoint in own_checkpoints(folder):
-            if checkpoint.origin == "snapshot":
-                discard(checkpoint)
+        discard_snapshots(folder)
+
+
+def has_had_place(command: Command, program: Program) -> bool:
+    """Return whether this program, as one process, has trained under an earlier start of the command."""
+    return _key(program, None) in run_state_if_readable(command.root).trainings.earlier_places.values()
 
 
 def _key(program: Program, rank_info: RankInfo | None) -> str:
@@ -129,4 +132,4 @@ def _start_in(folder: RunFolder, program: Program) -> None:
 
 def _discard_old_snapshots(root: RunFolder, whole: RunState) -> None:
     for folder in trainings_in(root, whole)[-_MAX_SEARCHED:-_FINISHED_KEPT]:
-        discard_snapshots(folder)
+        discard_if_finished(folder)

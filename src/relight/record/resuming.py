@@ -1,21 +1,22 @@
-"""Finding the run and the checkpoint from which a script without a `Run` goes on."""
+"""Finding the run and the checkpoints from which a script without a `Run` goes on."""
 
 from contextlib import suppress
 from pathlib import Path
 
-from relight.record.checkpoint.manifest import LOOPS, Checkpoint, list_checkpoints
+from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, list_checkpoints
 from relight.record.config import Program
-from relight.record.events.reader import run_state_if_readable, trainings_in
+from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder, runs_at
-from relight.record.loops import FrameSite, match_all
+from relight.record.loops import FrameSite, Sources
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.validate import from_json
 
-_NO_PLACE = (
-    "its checkpoints lack the place in the script's loops. That is kept for one process that relight has started "
-    "itself, if its loops' iterations can be told apart. The Trainer and Lightning need --resume from the start"
-)
+RESUMING = "Resuming"  # the subject of a gap
+NOT_REACHED = "the script has ended without coming to the loop that it was in"
+_NO_POSITION = "its checkpoints lack the place in the script's loops"
+_AMBIGUOUS = "several of its trainings had the same script and arguments, so there is no telling which is which"
+_MAX_RANKS_READ = 8  # Only the stages of a pipeline have loops of their own.
 
 
 def unfinished_run_of(program: Program) -> Path | None:
@@ -28,47 +29,84 @@ def unfinished_run_of(program: Program) -> Path | None:
     return None
 
 
-def checkpoint_to_reenter(folder: RunFolder) -> Checkpoint | None:
-    """Return the newest whole checkpoint with the script's open loops, or None if a `Run` or nothing is to resume.
+def folders_of(root: RunFolder) -> list[RunFolder]:
+    """Return the run folder and the folders of the trainings of all its starts."""
+    trainings = run_state_if_readable(root).trainings
+    return list(dict.fromkeys([root, *map(root.of_training, trainings.earlier_places | trainings.places)]))
 
-    Raises RecordError if there is training to lose and no way back to it.
-    """
-    checkpoints, problems = list_checkpoints(folder)
-    others = [saved for other in trainings_in(folder) if other != folder for saved in list_checkpoints(other)[0]]
-    if any(saved.resumable for saved in (*checkpoints, *others)):
-        return None
-    for checkpoint in (saved for saved in checkpoints if LOOPS in saved.entries):
+
+def resume_point(folder: RunFolder) -> Checkpoint | None:
+    """Return the newest checkpoint of one training from which a script can go on."""
+    return next((saved for saved in list_checkpoints(folder)[0] if saved.has_position), None)
+
+
+def resume_points(root: RunFolder) -> list[Checkpoint]:
+    """Return one for each of the command's trainings that has one. Unfinished trainings come first."""
+    folders = sorted(folders_of(root), key=lambda folder: run_state_if_readable(folder).training_outcome == "finished")
+    return list(filter(None, map(resume_point, folders)))
+
+
+def resumes_on_request(root: RunFolder) -> bool:
+    """Return whether the run has a training that goes on only under `--resume`."""
+    return any(saved.resumes_on_request for saved in resume_points(root))
+
+
+def is_ambiguous(root: RunFolder) -> bool:
+    """Return whether two of the command's trainings could not be told apart in a later start."""
+    keys = [key for key in run_state_if_readable(root).trainings.places.values() if key]
+    return len(set(keys)) < len(keys)
+
+
+def why_no_position(root: RunFolder) -> str | None:
+    """Return the reason that a training has recorded for keeping no position."""
+    gaps = (gap for folder in folders_of(root) for gap in run_state_if_readable(folder).trainings.gaps)
+    return next((gap.why for gap in gaps if gap.what == RESUMING), None)
+
+
+def check_resumable(root: RunFolder) -> None:
+    """Raise RecordError, before anything has started, if there is training to lose and no way back to it."""
+    points = resume_points(root)
+    for saved in (saved for saved in points if saved.resumes_on_request):
         try:
-            for name in checkpoint.entries:
-                checkpoint.verify(name)
+            if is_ambiguous(root):
+                raise RecordError(_AMBIGUOUS)
+            Sources().match(frame_sites(saved.entries[LOOPS]) if LOOPS in saved.entries else [])
         except RecordError as problem:
-            problems.append(str(problem))
-            continue
-        try:
-            match_all(frame_sites(checkpoint))
-        except RecordError as problem:
-            raise RecordError(refusal(checkpoints[0], str(problem))) from None
-        return checkpoint
-    if trained := [saved for saved in (*checkpoints, *others) if saved.step > 1]:
-        raise RecordError(refusal(trained[0], "; ".join(problems) or _NO_PLACE))
+            raise RecordError(refusal(saved, str(problem))) from None
+    listings = [] if points else [list_checkpoints(folder) for folder in folders_of(root)]
+    problems = "; ".join(problem for _, damaged in listings for problem in damaged)
+    if trained := [saved for whole, _ in listings for saved in whole if saved.step > 1]:
+        why = ", since ".join(filter(None, [_NO_POSITION, why_no_position(root)]))
+        raise RecordError(refusal(trained[0], problems or why))
     if problems:
-        raise RecordError(f"cannot resume {display_path(folder.path)}: {'; '.join(problems)}.")
-    return None
+        raise RecordError(f"cannot resume {display_path(root.path)}: {problems}.")
 
 
-def frame_sites(checkpoint: Checkpoint) -> list[FrameSite]:
+def saved_stacks(root: RunFolder) -> list[list[FrameSite]]:
+    """Return every stack of open loops that a process under the command may have to get back into."""
+    stacks: list[list[FrameSite]] = []
+    checkpoints = (saved for folder in folders_of(root) for saved in list_checkpoints(folder)[0])
+    for saved in (saved for saved in checkpoints if LOOPS in saved.entries):
+        for rank in range(min(saved.ranks, _MAX_RANKS_READ)):
+            with suppress(RecordError):
+                stacks += [] if (sites := frame_sites(saved.entry_of_rank(LOOPS, rank))) in stacks else [sites]
+    return stacks
+
+
+def frame_sites(entry: ManifestEntry) -> list[FrameSite]:
     try:
-        return from_json(list[FrameSite], checkpoint.entries[LOOPS].state["frames"])
+        return from_json(list[FrameSite], entry.state["frames"])
     except (KeyError, TypeError) as error:
         raise RecordError("its record of the script's loops cannot be read") from error
 
 
 def refusal(checkpoint: Checkpoint, why: str) -> str:
-    """Return the message for a resume that cannot be done, with the way to the weights."""
-    run, where = display_path(checkpoint.path.parents[1]), display_path(checkpoint.path)
+    """Return the message for a resume that cannot be done, with the way to the newest weights beside `checkpoint`."""
+    folder = RunFolder(checkpoint.path.parents[1])
+    newest = next(iter(list_checkpoints(folder)[0]), checkpoint)
     return (
-        f"cannot resume {run}: {why}.\n  Its checkpoints are untouched. To load the weights of step {checkpoint.step} "
-        f"in the script: relight.restore(dir={where!r}, model=model)"
+        f"cannot resume {display_path(folder.path)}: {why}.\n  Its checkpoints are untouched. To load the weights of "
+        f"step {newest.step} in the script: relight.restore(dir={display_path(newest.path)!r}, model=model)"
     )
 
 

@@ -15,12 +15,12 @@ from relight.record.checkpoint.manifest import (
     POSITION,
     Checkpoint,
     SaveResult,
-    has_loops,
     resumable_step,
 )
 from relight.record.config import Program
 from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder
+from relight.record.resuming import resumes_on_request
 from relight.report.report import Report
 from relight.util.files import display_path
 from relight.util.format import counted, listed, samples_named
@@ -84,14 +84,21 @@ def saved_text(checkpoint: Checkpoint) -> str:
 def resume_advice(program: Program, folder: RunFolder) -> str:
     if program.cwd is None:  # A notebook or a prompt.
         return f"To resume: pass dir={display_path(folder.path)!r} to relight.Run or the callback."
-    needs_flag = has_loops(folder) or "--resume" in run_state_if_readable(folder).options
+    run_state, where = run_state_if_readable(folder), shlex.quote(display_path(folder.path))
+    needs_flag = resumes_on_request(folder) or "--resume" in run_state.options
     if any(folder.jobs.glob("*/job.json")):  # `relight run` would train on the login node, and on one node's ranks.
-        options = f"{'--resume ' * needs_flag}--dir {shlex.quote(display_path(folder.path))}"
-        return f"To resume: submit the job again, with {options}"
+        return f"To resume: submit the job again, with {'--resume ' * needs_flag}--dir {where}"
+    if needs_flag and run_state.is_inside_launcher:
+        return advice_inside_launcher(folder)
     if needs_flag:
         since = f" from step {step}" if (step := resumable_step(folder)) and not folder.trainings.exists() else ""
-        return f"To resume{since}: relight resume {shlex.quote(display_path(folder.path))}"
+        return f"To resume{since}: relight resume {where}"
     return f"To resume: {program.command_with('--dir', display_path(folder.path))}"
+
+
+def advice_inside_launcher(folder: RunFolder) -> str:
+    where = shlex.quote(display_path(folder.path))
+    return f"To resume: start the ranks as before, with relight run --resume --dir {where}"
 
 
 def not_saved_text(why: str) -> str:
@@ -168,7 +175,7 @@ def saved_lines(report: Report) -> list[str]:
         lines.append(saved_text(report.checkpoint))
         if report.checkpoint.created < report.run_state.started:
             lines.append("  An earlier run in this folder saved it.")
-        can_resume = report.run_state.resumable or has_loops(report.folder)
+        can_resume = report.run_state.resumable or resumes_on_request(report.folder)
         if can_resume and report.run_state.program and report.status in ("failed", "interrupted"):
             lines.append(resume_advice(report.run_state.program, report.folder))
     return lines

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from relight.incidents.incident import Incident
 from relight.record.checkpoint.manifest import Checkpoint, SaveResult, resumable_step
 from relight.record.events.reader import RunState
 from relight.record.folder import RunFolder
 from relight.report.report import Report
-from relight.report.text import ending_text, report_text, resume_advice, save_result_text, saved_text, status_line
+from relight.report.text import ending_text, report_text, save_result_text, saved_text, status_line
 from relight.util.files import display_path
 from relight.util.format import counted
 
@@ -46,11 +47,12 @@ def closing_text(report: Report, folders: Sequence[RunFolder]) -> str:
     if len(ended) > _MAX_IN_FULL:
         more, where = counted(len(ended) - _MAX_IN_FULL, "more training"), shlex.quote(display_path(report.folder.path))
         blocks.append(f"relight: {more} did not finish. See: relight report {where}")
-    is_resumable = any(part.run_state.resumable and part.checkpoint for part in ended)
-    keys = [key for key in report.run_state.trainings.places.values() if key]
-    if is_resumable and len(set(keys)) == len(keys) and report.run_state.program:
-        return "\n\n".join(blocks) + "\n" + resume_advice(report.run_state.program, report.folder)
     return "\n\n".join(blocks)
+
+
+def first_stops(run_state: RunState) -> list[Incident]:
+    """Return the first few of the incidents that have ended a training at its earliest failing step."""
+    return [stop for stop in run_state.stops[:_MAX_STOPS_SHOWN] if stop.step == run_state.stops[0].step]
 
 
 def last_saved_text(folder: RunFolder, run_state: RunState, checkpoint: Checkpoint | None) -> str:
@@ -75,9 +77,8 @@ def _ending_of(training: Report, *, is_one_of_several: bool) -> str:
     saved = last_saved_text(training.folder, run_state, checkpoint)
     script = run_state.script if is_one_of_several and run_state.trainings.trainers else None
     heading = [f"relight: in {shlex.join(script.words)}:"] if script else []
-    if stops := run_state.stops[:_MAX_STOPS_SHOWN]:
-        first = [stop for stop in stops if stop.step == stops[0].step]
-        return "\n".join([*heading, ending_text(first, saved, run_state.ranks)])
+    if run_state.stops:
+        return "\n".join([*heading, ending_text(first_stops(run_state), saved, run_state.ranks)])
     what = "stopped" if run_state.training_outcome == "interrupted" else "the script exited with an error"
     return "\n".join(filter(None, [*heading, f"relight: {what} at step {run_state.steps}", saved]))
 

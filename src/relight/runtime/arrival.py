@@ -16,6 +16,16 @@ def await_torch() -> None:
     mark_as_followed()
 
 
+def rewrite_saved_loops() -> None:
+    """Rewrite the loops that are saved by now, in a rank that torchrun has restarted by itself."""
+    from relight.record.command import Command
+    from relight.record.resuming import saved_stacks
+    from relight.runtime.rewriting import RewrittenLoops
+
+    if command := Command.inherited():
+        RewrittenLoops(saved_stacks(command.root)).install()
+
+
 def _follow(_torch: ModuleType) -> None:
     from relight.util.console import say
     from relight.util.shadowing import scripts_modules_hidden

@@ -13,10 +13,9 @@ from relight.record.policy import Policy, check_policy
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
 from relight.runtime.descendant import follow
-from relight.runtime.own_program import own_program
+from relight.runtime.own_program import own_program, running_ipython
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.replay_mode import ReplayMode
-from relight.runtime.resuming_mode import ResumingMode
 from relight.runtime.script_mode import ScriptMode
 
 
@@ -27,10 +26,7 @@ def activate(
     command: Command | None = None,
 ) -> ScriptMode:
     """Protect this process as a script. The hooks on torch follow as soon as it is imported."""
-    resumes = config.resumes and not config.rank_info
-    kind = ReplayMode if config.replay_of else ResumingMode if resumes else ScriptMode
-    mode = kind(events, config, ask_for_standby, command)
-    mode.prepare()
+    mode = (ReplayMode if config.replay_of else ScriptMode)(events, config, ask_for_standby, command)
     mode.process.start()
     return mode
 
@@ -72,8 +68,7 @@ def _activate_without_supervisor(path: Path | None) -> ProtectedProcess:
 
 def _load_extension_in_ipython() -> None:
     """Use the extension in a notebook, where an error ends a cell and not the process."""
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    if get_ipython and (shell := get_ipython()):
+    if shell := running_ipython():
         shell.extension_manager.load_extension("relight")
 
 

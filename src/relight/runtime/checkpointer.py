@@ -22,7 +22,7 @@ from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
-from relight.runtime.resume import newest_resumable
+from relight.runtime.resume import Saved, newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.runtime.script_position import ScriptPosition
 from relight.state.checkpoint_reader import CheckpointReader
@@ -32,6 +32,7 @@ from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
 from relight.state.rescue import parameter_bytes, rescue
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.supervisor.writer import WriterProcess
+from relight.torch_utils import distributed
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
 from relight.torch_utils.warn_once import WarnOnce
@@ -71,6 +72,7 @@ class Checkpointer(LoopListener):
         self._enabled = config.replay_of is None
         self._position, self._is_regular, self._first_step = position, config.snapshot_every is not None, 0
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
+        self._needs_all_ranks = False  # whether rank 0's part of a snapshot is of no use without the others
         self._history, self._said_device = history, False
         self._said_failures: set[str] = set()
         self._warn_once, self._warn_once_disk = WarnOnce("Taking a snapshot"), WarnOnce("Writing a checkpoint")
@@ -94,12 +96,12 @@ class Checkpointer(LoopListener):
         """Save nothing more, since what the script has now must not hide the run's checkpoints."""
         self._enabled, self._first_step = False, self._loop.step
 
-    def release_run(self) -> None:
+    def release_run(self, *, persist: bool = True) -> None:
         """Go back from a `Run` to automatic snapshots, for a process that goes on to other training."""
         if self.declared:
             self.provider = self.discovered.switch_on()
             # The snapshots to come lack the position in the data, and will push this one out of its slot.
-            if problem := self.persist().problem:
+            if problem := persist and self.persist().problem:
                 say(f"relight: {problem}")
 
     # Snapshots
@@ -141,16 +143,21 @@ class Checkpointer(LoopListener):
             self.snapshot(self.discovered.for_snapshot)
 
     def on_step(self, step: int, loss: float) -> None:
-        if (
-            (not self._loop.batch_driven or self._position.fetches_in_body)
-            and self.provider.automatic
-            and self.is_due(step)
-        ):
-            self._position.after_step(self._snapshot_with_place, also_now=self._is_regular)
+        if self._position.is_step_driven and self.provider.automatic and self.is_due(step):
+            # A rank keeps both slots for positions: the newer one may be missing on a rank that dies.
+            also_now = self._is_regular and not self._events.rank_info
+            self._position.after_step(self._snapshot_with_place, also_now=also_now)
 
     def _snapshot_with_place(self) -> None:
         is_fetching = self._position.fetching is not None
         self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()), overlap=is_fetching)
+
+    def snapshot_position(self) -> None:
+        """Take a snapshot now, at the top of an iteration, and wait for it. The rescue that follows has no position."""
+        if self._position.is_at_top and not self._weights.spoiled:
+            self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()))
+            with self._warn_once:
+                self._snapshotter.wait()
 
     def on_cell_end(self) -> None:
         self.discovered.search_again()
@@ -178,9 +185,13 @@ class Checkpointer(LoopListener):
         with self._warn_once, torch.no_grad():
             ranks_agree_on_steps = schedule.decision or self.provider.automatic
             share, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
-            self._left_to_rank_0 = bool(self._events.rank) and part is None
+            in_parts = part is not None or (self._events.ranks > 1 and self._position.is_kept)
+            self._left_to_rank_0 = bool(self._events.rank) and not in_parts
+            self._needs_all_ranks = part is not None and not part.first_has_weights
+            if in_parts and self.provider.automatic:
+                schedule.plan(self._agree)
             # The writer of a single process keeps its own time.
-            for_disk = schedule.claim_disk(in_parts=part is not None) and self._events.rank_info
+            for_disk = schedule.claim_disk(in_parts=in_parts) and self._events.rank_info
             disk = PersistState.WANTED if for_disk else PersistState.NOT_ASKED
             if not share.has_values:
                 return
@@ -230,7 +241,7 @@ class Checkpointer(LoopListener):
             self._snapshotter.wait()
         if not self.has_trained and (on_disk := list_checkpoints(self._events.folder)[0]):
             return SaveResult(on_disk[0])  # This process has added nothing to it.
-        step, in_parts, updating = self._loop.step, self.schedule.in_parts, self._loop.phase is StepPhase.UPDATING
+        step, in_parts, updating = self._loop.step, self._needs_all_ranks, self._loop.phase is StepPhase.UPDATING
         _held = self._history.latest_objects()  # Garbage that has not been collected yet can still be saved.
         doubt = "the weights hold NaN." if non_finite_weights or self._weights.spoiled else None
         doubt = "the error came in the middle of an update." if updating else doubt
@@ -277,13 +288,14 @@ class Checkpointer(LoopListener):
         except RecordError as problem:
             return SaveResult(problem=str(problem))
 
-    def find_latest(self, folder: RunFolder, last_step: int) -> CheckpointReader | None:
+    def find_latest(self, folder: RunFolder, is_wanted: Callable[[Saved], bool]) -> CheckpointReader | None:
         """Return the newest state, in a slot or on disk, from which a `Run` can resume. Raises RecordError."""
-        return newest_resumable(folder, self._memory, last_step, self._events.rank_info)
+        return newest_resumable(folder, self._memory, is_wanted, self._events.rank_info)
 
     def note_resume(self, step: int) -> None:
         self._first_step = step
-        self.schedule.start_from(step, in_parts=self._events.ranks > 1)
+        self._needs_all_ranks = self._events.ranks > 1 and self.declared is not None
+        self.schedule.start_from(step, in_parts=self._events.ranks > 1, is_planned=self.provider.automatic)
 
     # The end
 
@@ -315,9 +327,16 @@ class Checkpointer(LoopListener):
     def _lacks_last_step(self) -> bool:
         """Return whether one more snapshot would have the weights that the training has ended with."""
         last_step = self.schedule.last_step or 0
-        is_cheap = self.provider.automatic and self._snapshotter.has_slots and not self._left_to_rank_0
-        is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or self.schedule.in_parts)
+        is_cheap = self.provider.automatic and self._snapshotter.has_slots and not self._events.rank
+        is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or self._needs_all_ranks)
         return is_cheap and is_whole and last_step != self._loop.step
+
+    def _agree(self, topic: str, proposal: str) -> str:
+        """Return the proposal of the first rank to make one."""
+        with suppress(RuntimeError):  # The store has gone with its rank.
+            if distributed.rank_and_size():
+                return distributed.agree_on(f"{self._events.attempt_name}/{topic}", proposal)
+        return proposal
 
     def _own_share(self, state: State, moment: str | None) -> tuple[State, RankPart | None]:
         part = part_of(state.objects, self._events.rank_info, moment)
@@ -328,7 +347,7 @@ class Checkpointer(LoopListener):
     def _last_snapshot(self) -> Checkpoint | None:
         """Write the newest snapshot, and return it or whatever newer or older checkpoint has to serve instead."""
         written = self.persist().checkpoint
-        on_disk = [] if self.schedule.in_parts else own_checkpoints(self._events.folder)
+        on_disk = [] if self._needs_all_ranks else own_checkpoints(self._events.folder)
         return next((saved for saved in on_disk if saved.resumable or not self.declared), written)
 
     def _save_after_training(self, snapshot: Checkpoint | None, error: BaseException | None) -> SaveResult:

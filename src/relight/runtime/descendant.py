@@ -8,8 +8,9 @@ from typing import Any
 from relight.record.command import Command
 from relight.record.config import Program, RunConfig
 from relight.record.events.writer import EventWriter, Role
-from relight.runtime.own_program import own_program
+from relight.runtime.own_program import own_program, running_ipython
 from relight.runtime.process import ProtectedProcess
+from relight.runtime.rewriting import rewritten_loops
 from relight.runtime.script_mode import ScriptMode
 from relight.runtime.signals import in_main_thread
 from relight.util.patches import Function, Patch
@@ -23,12 +24,13 @@ _SIGNS_OF_A_MODEL = (
     Patch.GRAD,
     Patch.NEW_GROUP,
     Patch.COMPILE,
+    Patch.OPEN_LOADER,
 )
 
 
 def follow(program: Program | None = None) -> ProtectedProcess | None:
     """Follow this process if it runs under `relight run` and is no notebook, and return its protection."""
-    if ProtectedProcess.active is None and (command := Command.inherited()) and not _is_notebook():
+    if ProtectedProcess.active is None and (command := Command.inherited()) and not running_ipython():
         DescendantMode(command, program or own_program()).start()
     return ProtectedProcess.active
 
@@ -55,6 +57,7 @@ class DescendantMode(ScriptMode):
         hooks.callback(self._signs.close)
         for patch in _SIGNS_OF_A_MODEL:
             patch.install(self._signs, functools.partial(self._around_sign, patch))
+        rewritten_loops().on_header = self._on_saved_loop
         self.take_excepthook()
         self.note_exit_codes()
         Patch.HARD_EXIT.install(hooks, self._around_hard_exit)
@@ -64,6 +67,13 @@ class DescendantMode(ScriptMode):
     def wake(self) -> None:
         self._signs.close()
         self.process.protect_once_imported()
+
+    def _on_saved_loop(self) -> None:
+        """Wake for a loop that makes its model only inside."""
+        if not _is_helper():
+            self.wake()
+            if self.process.resumption:
+                self.process.resumption.on_header()
 
     def _around_sign(self, patch: Patch, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if _is_helper():
@@ -110,8 +120,3 @@ def _is_helper() -> bool:
     processes, data = sys.modules.get("multiprocessing.process"), sys.modules.get("torch.utils.data")
     is_importing = processes is not None and getattr(processes.current_process(), "_inheriting", False)
     return is_importing or (data is not None and data.get_worker_info() is not None)
-
-
-def _is_notebook() -> bool:
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_ipython is not None and get_ipython() is not None

@@ -4,6 +4,7 @@ A script that handles the signal itself often returns from the function that has
 """
 
 import signal
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,8 +22,8 @@ from relight.util.signals import ORDERS_TO_STOP
 class Interruptions(LoopListener):
     """Learns of Ctrl-C as it is raised, and of the other signals from their log after each step."""
 
-    def __init__(self, state: DiscoveredState, memory: SharedMemory) -> None:
-        self._state, self._memory = state, memory
+    def __init__(self, state: DiscoveredState, memory: SharedMemory, put_off: Callable[[], bool]) -> None:
+        self._state, self._memory, self._put_off = state, memory, put_off
         self._signals_seen = 0
 
     def install(self, undo: ExitStack) -> None:
@@ -66,8 +67,10 @@ class Interruptions(LoopListener):
         original(event_loop, number)
 
     def _around_interrupt(self, original: Function, *args: Any) -> None:
-        self._state.hold()
-        original(*args)
+        # A handler of the script's own that calls this one counts on the exception.
+        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler or not self._put_off():
+            self._state.hold()
+            original(*args)
 
 
 def _replace_handler(old: Function, new: Function) -> None:

@@ -1,27 +1,45 @@
 """Waiting for the top of an iteration of the script's training loop, where a resume can come in again."""
 
+import ast
 import dis
 import inspect
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 import psutil
 
 from relight.record.loops import Loop, LoopSite, Source, contains, is_header
-from relight.torch_utils.callsite import is_script, running_frames
+from relight.runtime.signals import in_main_thread
+from relight.torch_utils.callsite import is_script, is_users, running_frames
 from relight.torch_utils.compat import dynamo_skip
 from relight.torch_utils.variables import variables_of
+from relight.util.files import display_path
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")  # They keep their place in their own state.
+_FRAMEWORKS = (
+    "transformers.trainer.",
+    "lightning.pytorch.",
+    "pytorch_lightning.",
+)  # Their callbacks keep the position.
+_POOLS = ("multiprocessing.pool.", "concurrent.futures.process.", "joblib.externals.loky.")
 _FOR_ITER = dis.opmap["FOR_ITER"]
 _JUMPS_BACK = {dis.opmap[name] for name in ("FOR_ITER", "JUMP_BACKWARD", "JUMP_ABSOLUTE") if name in dis.opmap}
 _CLOCK_SLACK_S = 2.0  # A process's start is known only roughly.
+
+
+class NoPosition(Exception):
+    """The script's position cannot be told here. The message has the reason."""
+
+
+class InFramework(NoPosition):
+    """The loop is a framework's, whose position only a callback can keep."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +59,32 @@ class Stack:
         self._sources: dict[str, Source | None] = {}
 
     def levels(self) -> list[Level]:
-        """Return the script's frames, outermost first, as far as a resume could make them again."""
+        """Return the script's frames, outermost first, as far as a resume could make them again. Raises NoPosition."""
+        if not in_main_thread():
+            raise NoPosition("it trains in a thread of its own")
         found: list[Level] = []
-        for frame in running_frames() if threading.current_thread() is threading.main_thread() else ():
-            code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package in _FRAMEWORKS:
-                return []
+        for frame in _frames_of_process():
+            code, module = frame.f_code, _module_of(frame)
+            if module.startswith(_FRAMEWORKS):
+                raise InFramework
+            if module.startswith(_POOLS):
+                raise NoPosition("it trains in a pool's worker, whose tasks cannot be told apart")
+            if not is_users(frame):
+                continue
             if code.co_flags & _SUSPENDABLE:
                 break
             may_loop = not _JUMPS_BACK.isdisjoint(code.co_code[::2]) or is_script(frame)
             if (source := self._source(code.co_filename) if may_loop else None) is None and may_loop:
-                return []
+                raise NoPosition(f"{display_path(code.co_filename)} has been edited since the start, or cannot be read")
             found.append(Level(frame, source, *(source.around(code, frame.f_lineno) if source else ("", []))))
             if found[-1].loops and _is_fetching(found[-1]):
                 break
         return found
+
+    def interrupt_handlers(self) -> list[ast.AST]:
+        """Return the script's open `try` statements that would catch a KeyboardInterrupt."""
+        frames = [(frame, self._source(frame.f_code.co_filename)) for frame in own_frames() if is_script(frame)]
+        return [each for frame, source in frames if source for each in source.interrupt_handlers(frame.f_lineno)]
 
     def _source(self, file: str) -> Source | None:
         if file not in self._sources:
@@ -67,9 +96,35 @@ class Stack:
         return self._sources[file]
 
 
+def own_frames() -> list[FrameType]:
+    """Return the running frames of the script and its libraries, outermost first."""
+    return list(filter(is_users, _frames_of_process()))
+
+
+def frames_outside_frameworks() -> list[FrameType]:
+    """Return the frames that have called Lightning or the Trainer, outermost first."""
+    return list(takewhile(lambda frame: not _module_of(frame).startswith(_FRAMEWORKS), own_frames()))
+
+
+def _module_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def _frames_of_process() -> list[FrameType]:
+    """Return the running frames, outermost first, without those that a fork has inherited from its parent."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return list(takewhile(lambda frame: frame.f_globals.get("__name__") != "multiprocessing.process", frames))[::-1]
+
+
+def is_still_in(frame: FrameType, loop: Loop) -> bool:
+    """Return whether the main thread is still running the frame, inside that loop. For another thread."""
+    running = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return any(each is frame and contains(loop, line or loop.lineno) for each, line in running)
+
+
 def is_in_generator() -> bool:
     """Return whether a generator of the script's is running. A resume cannot pass over the steps that it takes."""
-    return any(frame.f_code.co_flags & _SUSPENDABLE for frame in running_frames())
+    return any(frame.f_code.co_flags & _SUSPENDABLE for frame in own_frames())
 
 
 def is_at_head(levels: list[Level]) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from relight.record.config import Program
 from relight.util.entrypoints import PYTHON_VARIABLE
@@ -18,3 +19,8 @@ def own_program() -> Program:
     return Program(
         name=name or sys.argv[0], is_module=bool(name), arguments=sys.argv[1:], cwd=os.getcwd(), python=python
     )
+
+
+def running_ipython() -> Any:
+    """Return the IPython shell that this process is, or None."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

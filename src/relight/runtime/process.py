@@ -26,6 +26,7 @@ from relight.runtime.automatic_callbacks import add_callbacks
 from relight.runtime.mode import Mode
 from relight.runtime.own_program import own_program
 from relight.runtime.placement import Placement, can_replay
+from relight.runtime.rewriting import rewritten_loops
 from relight.runtime.shutdown import ExitReason, ExitReport, Shutdown
 from relight.runtime.signals import waits_for_work
 from relight.runtime.stack_server import StackServer, switch_on_flight_recorder
@@ -40,6 +41,7 @@ from relight.util.shadowing import scripts_modules_hidden
 from relight.util.signals import exit_by_signal
 
 if TYPE_CHECKING:
+    from relight.runtime.resumption import Resumption
     from relight.runtime.wiring import Training
 
 _OLDEST_TORCH = (2, 9)
@@ -57,11 +59,13 @@ class ProtectedProcess:
         self.events, self.config, self.mode = events, config, mode
         self.placement = Placement(command, events) if command else None
         self.training: Training | None = None
+        self.resumption: Resumption | None = None
         self.reporter = Reporter(events, self._context)
         self.shutdown = Shutdown(self, events, self.reporter, mode)
         self.hooks = ExitStack()  # undone in a forked child, and when a notebook unloads relight
         self.memory = SharedMemory(config.shared_memory) if config.shared_memory else SharedMemory.create()
         self.memory.set_inheritable(False)
+        self._keeps_position = command is not None and not config.replay_of  # Only `relight run` can start it again.
         self._pid, self._awaits_torch = os.getpid(), False
         self._writer = WriterProcess(events, self.memory)
         self._stack_server = None if config.stack_socket is None else StackServer(config.stack_socket, self._abort)
@@ -74,6 +78,11 @@ class ProtectedProcess:
         if self.placement and self.events.role is not Role.OWN:
             return not self.placement.command.is_supervised
         return self.config.reports_itself
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether a `relight run` will have the last word, and say how to go on."""
+        return self.placement is not None and self.placement.command.is_supervised
 
     @property
     def typed_program(self) -> Program:
@@ -90,8 +99,9 @@ class ProtectedProcess:
         _watch_forks()
         if self.placement or self.events.rank_info:  # Any process under a command may become a rank.
             self.hooks.callback(when_imported("torch", switch_on_flight_recorder))
-        if self.config.resumes:
+        if self._keeps_position:
             add_callbacks(self.hooks)
+        self.hooks.callback(rewritten_loops().let_go)
         if at_import:
             self.protect_once_imported()
 
@@ -121,6 +131,8 @@ class ProtectedProcess:
             )
             self._make_writer_the_watchdog()
             self._writer.start_watchdog()
+        if self.resumption:
+            self.resumption.begin()
 
     def close(self, *, device_is_lost: bool = False) -> None:
         """Remove every hook and give the memory back, for a process that lives on. Nothing is saved."""
@@ -187,7 +199,7 @@ class ProtectedProcess:
         if message := self.shut_down(ExitReason(signal=number)).message:
             say(message)
 
-    def _stop_now(self, number: int) -> None:
+    def stop_now(self, number: int) -> None:
         """End as the signal would have under python, without unwinding the script."""
         if self.shutdown.outcome is None and not waits_for_work():
             self.graceful_stop(number)
@@ -249,10 +261,18 @@ class ProtectedProcess:
             return
         try:
             with scripts_modules_hidden():
+                from relight.runtime.resumption import Resumption
                 from relight.runtime.wiring import Training
 
             self.training = Training(
-                self.config, self.events, self.reporter, self.memory, self._writer, self._stop_now, self.take_place
+                self.config,
+                self.events,
+                self.reporter,
+                self.memory,
+                self._writer,
+                self.stop_now,
+                self.take_place,
+                keeps_position=self._keeps_position,
             )
             if not self.placement:  # Under a command none was missed, and a search would make a fork copy its heap.
                 self.training.find_earlier_optimizers()
@@ -260,6 +280,9 @@ class ProtectedProcess:
                 self._stack_server.follow(self.training.loop)
             self._writer.start_watchdog()
             self.mode.on_protected(self.training)
+            if self.config.resumes and self.placement:
+                self.resumption = Resumption(self.training, self.events, self.placement, self.take_place)
+                self.resumption.begin()
         except Exception as error:
             note_gap("The training", f"relight could not follow torch {version}")
             say(f"relight: cannot protect torch {version} ({type(error).__name__}: {reason(error)}). {off}")

@@ -2,31 +2,32 @@
 
 import ast
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from relight.loop.listener import LoopListener
-from relight.record.checkpoint.manifest import LOOPS, LOOSE_TENSORS, Checkpoint
+from relight.record.checkpoint.manifest import LOOPS, LOOSE_TENSORS
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.loops import Loop
-from relight.record.resuming import frame_sites, refusal
-from relight.runtime.loop_heads import Level
+from relight.record.resuming import frame_sites
+from relight.runtime.loop_heads import Level, NoPosition
+from relight.runtime.resume import newest_whole
+from relight.runtime.rewriting import RewrittenLoops
 from relight.runtime.script_position import frame_sites_of
 from relight.runtime.wiring import Training
 from relight.state import module_flags
 from relight.state.changes import apply_mended, program_changes
 from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.data_position.consumers import takes_blanks, with_batches
 from relight.state.serialize.rng import set_global_randomness
-from relight.state.variables.iterations import bind, is_same_item
+from relight.state.variables.iterations import bind, counters_in, is_same_item
 from relight.state.variables.walk import ChangedVariables, Scopes, bare, put_back
 from relight.torch_utils import compat
-from relight.torch_utils.patching import wrap
 from relight.util.console import say
 from relight.util.errors import RecordError
-from relight.util.format import listed
-from relight.util.patches import Patch
+from relight.util.format import counted, listed
 
 
 class Reentry(LoopListener):
@@ -35,44 +36,55 @@ class Reentry(LoopListener):
     The state is put back at each loop on the way. The script runs from one loop's top to the next, and may change it.
     """
 
-    def __init__(self, checkpoint: Checkpoint, loops: Sequence[Loop], training: Training, events: EventWriter) -> None:
-        self._checkpoint, self._loops, self._training, self._events = checkpoint, loops, training, events
-        self._source, self._sites = CheckpointReader.of_checkpoint(checkpoint), frame_sites(checkpoint)
+    def __init__(
+        self,
+        loops: RewrittenLoops,
+        training: Training,
+        events: EventWriter,
+        refuse: Callable[[str], NoReturn],
+        on_arrival: Callable[[], None],
+    ) -> None:
+        """Raises RecordError."""
+        checkpoint = newest_whole(events.folder, lambda saved: LOOPS in saved.entries, events.rank_info)
+        if checkpoint is None:
+            raise RecordError("not every rank sees its checkpoint")
+        self._training, self._events, self._refuse, self._on_arrival = training, events, refuse, on_arrival
+        self._source, self._notes = CheckpointReader.of_checkpoint(checkpoint), checkpoint.notes
+        self._sites = frame_sites(self._source.entries[LOOPS])
+        self._loops = loops.match(self._sites)
         self._saved = self._source.state(LOOPS)
         self._level = 0  # of the next loop to enter
-        self.has_arrived = False
+        self._has_arrived = False
         self._position = training.position
         self._position.passes.await_saved(self._saved["passes"])
-        training.checkpointer.discovered.automatic = False
         training.resume_check.read_record(checkpoint.step)
         training.loop.add_listeners(self)
 
-    def before(self, level: int) -> None:
-        if levels := self._levels_if_next(level):
+    def before(self, loop: Loop) -> None:
+        if levels := self._levels_if_next(loop):
             compat.unobserved(self._put_back, levels)
 
-    def items(self, level: int, iterable: Iterable[Any]) -> Iterable[Any]:
+    def items(self, loop: Loop, iterable: Iterable[Any]) -> Iterable[Any]:
         """Return the loop's items from the saved one on. The innermost loop has finished that one too."""
-        if not (levels := self._levels_if_next(level)):
+        if not (levels := self._levels_if_next(loop)):
             return iterable
+        level = self._level
         is_innermost, iterator = level == len(self._loops) - 1, iter(iterable)
-        with ExitStack() as undo:
-            if is_innermost and "rough" not in self._saved["marks"][level]:
-                wrap(undo, Patch.NEXT_BATCH, self._position.passes.around_fetch)
+        with self._position.passes.skipping(with_blanks=is_innermost and takes_blanks(iterator)):
             ahead = self._skip(iterator, level, is_innermost=is_innermost)
         if is_innermost:
             compat.unobserved(self._arrive, levels)
-            return itertools.chain(ahead, iterator) if ahead else _Rest(iterator)
+            return itertools.chain(map(with_batches, ahead), _Rest(iterator)) if ahead else _Rest(iterator)
         self._level += 1
         return self._going_on(ahead, iterator)
 
-    def holds(self, level: int) -> bool:
+    def holds(self, loop: Loop) -> bool:
         """Return whether a `while` loop goes on whatever its test says: it is in the middle of an iteration."""
-        if not self.has_arrived and level < self._level:
+        if not self._has_arrived and loop in self._loops[: self._level]:
             self._refuse_to_pass(self._level)
-        if not (levels := self._levels_if_next(level)):
+        if not (levels := self._levels_if_next(loop)):
             return False
-        if level == len(self._loops) - 1:
+        if self._level == len(self._loops) - 1:
             compat.unobserved(self._arrive, levels)
             return False
         compat.unobserved(self._put_back, levels)
@@ -80,18 +92,21 @@ class Reentry(LoopListener):
         return True
 
     def on_before_update(self, step: int) -> None:
-        if not self.has_arrived and step >= (self._source.step if self._level else self._saved["first_step"]):
+        if not self._has_arrived and step >= (self._source.step if self._level else self._saved["first_step"]):
             self._refuse(f"the script trains without having come to `{self._header(self._level)}`")
 
     def on_step(self, step: int, loss: float) -> None:
-        if self.has_arrived:
+        if self._has_arrived:
             self._position.passes.stop_awaiting()
 
-    def _levels_if_next(self, level: int) -> list[Level]:
+    def _levels_if_next(self, loop: Loop) -> list[Level]:
         """Return the running frames if this is the next loop on the way, and has been called as it was then."""
-        if self.has_arrived or level != self._level:
+        if self._has_arrived or loop is not self._loops[self._level]:
             return []
-        levels = self._position.stack.levels()
+        try:
+            levels = self._position.stack.levels()
+        except NoPosition:
+            return []
         pairs = list(zip(frame_sites_of(levels), self._sites, strict=False))
         is_same = all(now.name == then.name for now, then in pairs) and len(levels) <= len(self._sites)
         calls = ({now.call, then.call} - {None} for now, then in pairs[:-1])
@@ -101,8 +116,12 @@ class Reentry(LoopListener):
         """Take the finished items from the iterator, and return the last taken if that has yet to run."""
         loop, mark = self._loops[level], self._saved["marks"][level]
         assert isinstance(loop, ast.For)
+        passes = self._position.passes
+        stand_ins = passes.direct_stand_ins
         for count, item in enumerate(iterator):
-            if self._position.passes.has_caught_up if "by_loader" in mark else is_same_item(loop, item, mark):
+            if passes.direct_stand_ins > stand_ins and not count:  # Only the counters beside a stand-in are true.
+                mark = {"exact": counters} if (counters := counters_in(loop, item, mark)) else {"by_loader": True}
+            if passes.has_caught_up if "by_loader" in mark else is_same_item(loop, item, mark):
                 return [] if is_innermost else [item]
             if is_innermost and not count and _is_next(bind(loop.target, item), mark.get("exact", {})):
                 return [item]  # as in `for step in range(steps_done, steps)`
@@ -111,7 +130,7 @@ class Reentry(LoopListener):
 
     def _going_on(self, current: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
         yield current.pop()
-        if not self.has_arrived:
+        if not self._has_arrived:
             self._refuse_to_pass(self._level)
         yield from _Rest(rest)
 
@@ -124,6 +143,7 @@ class Reentry(LoopListener):
             source.check_fit(objects)
         except RecordError as problem:
             self._refuse(str(problem))
+        self._position.first_settings(objects)  # before they are overwritten
         source.load(objects, {name: name for name in objects})
         return objects, put_back(self._saved["variables"], scopes)
 
@@ -155,17 +175,21 @@ class Reentry(LoopListener):
         if vital := [name for name in missing if name in ("model", "optimizer")]:
             self._refuse(f"the script has nothing that the saved {listed(vital)} would fit")
         training.gate.resume(saved["skipped"], module_flags.restore(objects, saved["extras"]))
+        self._position.buckets.rebuild(saved.get("buckets", []))
         self._position.first_steps = saved["first_steps"]
         set_global_randomness(saved["random"])
-        self.has_arrived = True
+        self._has_arrived = True
+        self._on_arrival()
         training.loop.batches.forget(keep_untrained=False)
-        training.checkpointer.discovered.switch_on()
         training.checkpointer.note_resume(source.step)
         changes = program_changes(run_state_if_readable(self._events.folder))
         self._events.resumed(source.step)
         changes += apply_mended(objects, self._position.first_settings(objects), saved["settings"])
         changes += [f"Not put back, since the script does not have it yet: {listed(missing)}."] if missing else []
-        say("\n  ".join([f"relight: resuming from step {source.step} of {source.origin}.", *changes]))
+        if source.ranks != self._events.ranks:
+            changes.append(f"It was saved by {counted(source.ranks, 'rank')}, so this resume is not exact.")
+        if not self._events.rank:
+            say("\n  ".join([f"relight: resuming from step {source.step} of {source.origin}.", *changes, *self._notes]))
         training.resume_check.suspects = [*missing, *saved["variables"]["unsaved"], *homeless]
         training.loop.resume(source.step)
 
@@ -174,12 +198,6 @@ class Reentry(LoopListener):
 
     def _refuse_to_pass(self, level: int) -> NoReturn:
         self._refuse(f"the script has gone past `{self._header(level)}` without entering it")
-
-    def _refuse(self, why: str) -> NoReturn:
-        """End the script with an exit, which its own `except Exception` does not catch."""
-        say(f"relight: {refusal(self._checkpoint, why)}")
-        self._training.checkpointer.switch_off()
-        raise SystemExit(2)
 
 
 class _Rest:

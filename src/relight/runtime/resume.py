@@ -1,7 +1,7 @@
-"""Finding what a `Run` resumes from."""
+"""Finding the state that a script resumes from."""
 
 import shlex
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from relight.record.checkpoint.manifest import POSITION, Checkpoint, list_checkpoints
@@ -19,39 +19,54 @@ from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import listed
 
+Saved = Checkpoint | CheckpointReader
 _MAX_RUNS_LOOKED_AT = 20
 
 
 def newest_resumable(
-    folder: RunFolder, memory: SharedMemory, last_step: int = sys.maxsize, rank_info: RankInfo | None = None
+    folder: RunFolder, memory: SharedMemory, is_wanted: Callable[[Saved], bool], rank_info: RankInfo | None = None
 ) -> CheckpointReader | None:
-    """Return the newest state with a position in the data, from a slot or from disk, or None if there is none.
+    """Return the newest wanted state with a position in the data, from a slot or from disk, or None if there is none.
 
     Raises RecordError if there are checkpoints and all are damaged: starting anew would replace them.
     """
-    checkpoints, problems = list_checkpoints(folder)
-    resumable = [saved for saved in checkpoints if saved.resumable and saved.step <= last_step]
+
+    def suits(saved: Saved) -> bool:
+        return POSITION in saved.entries and is_wanted(saved)
+
+    checkpoints = list_checkpoints(folder)[0]
     with memory.newest() as slot:
         in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
-    if in_memory and POSITION in in_memory.entries and all(saved.created <= in_memory.created for saved in resumable):
+    if in_memory and suits(in_memory) and all(each.created <= in_memory.created for each in filter(suits, checkpoints)):
         return in_memory
-    is_first_rank = rank_info is None or not rank_info.rank
+    try:
+        if checkpoint := newest_whole(folder, suits, rank_info):
+            return CheckpointReader.of_checkpoint(checkpoint)
+    except RecordError as problem:
+        where = display_path(folder.path)
+        raise RecordError(f"cannot resume {where}: {problem}. Name another folder to start anew.") from None
+    if checkpoints and not (rank_info and rank_info.rank):
+        where = display_path(checkpoints[0].path)
+        say(f"relight: {where} lacks the place in the data, so this run starts from the beginning.")
+    return None
+
+
+def newest_whole(
+    folder: RunFolder, suits: Callable[[Checkpoint], bool], rank_info: RankInfo | None
+) -> Checkpoint | None:
+    """Return the newest intact checkpoint that suits, the same on all ranks. Raises RecordError if all are damaged."""
+    checkpoints, problems = list_checkpoints(folder)
+    candidates = list(filter(suits, checkpoints))
     peers = rank_info if rank_info and rank_info.size == distributed.world_size() > 1 else None
-    if peers:
-        resumable = _seen_by_all(folder, resumable, peers)
-    for checkpoint in resumable:
+    for checkpoint in _seen_by_all(folder, candidates, peers) if peers else candidates:
         if damage := _damage(checkpoint, peers):
             problems.append(damage)
             continue
-        for problem in problems if is_first_rank else ():
+        for problem in () if rank_info and rank_info.rank else problems:
             say(f"relight: passing over a checkpoint: {problem}")
-        return CheckpointReader.of_checkpoint(checkpoint)
+        return checkpoint
     if problems:
-        where = display_path(folder.path)
-        raise RecordError(f"cannot resume {where}: {'; '.join(problems)}. Name another folder to start anew.")
-    if checkpoints and is_first_rank:
-        where = display_path(checkpoints[0].path)
-        say(f"relight: {where} lacks the place in the data, so this run starts from the beginning.")
+        raise RecordError("; ".join(problems))
     return None
 
 
@@ -62,7 +77,7 @@ def _seen_by_all(folder: RunFolder, checkpoints: list[Checkpoint], peers: RankIn
     if any(names[0] != own[0] for names in seen):
         raise RecordError(
             f"the ranks do not all have {display_path(folder.path)} as their run folder, so no checkpoint "
-            "could be completed. Name one with --dir or dir= on a file system that all nodes share."
+            "could be completed. --dir or dir= has to name one on a file system that all nodes share"
         )
     return [saved for saved in checkpoints if all(saved.path.name in names for names in seen)]
 

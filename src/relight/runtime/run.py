@@ -16,7 +16,7 @@ from relight.loop.hand_update import HandUpdate
 from relight.microbatch.backward import MicroBatcher
 from relight.microbatch.passes import Weight
 from relight.microbatch.report import SplitReport
-from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION
+from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION, TRAINING
 from relight.record.events.reader import read_run_state, run_state_if_readable
 from relight.record.policy import Policy
 from relight.runtime.bootstrap import protect_this_process
@@ -26,7 +26,6 @@ from relight.state.changes import overridden, program_changes, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.data_position.loader_cursor import LoaderCursor
 from relight.state.data_position.position import DataPosition
-from relight.state.distributed.ddp_buckets import DdpBucketOrder
 from relight.state.inventory import State
 from relight.state.provider import DeclaredState
 from relight.state.serialize.objects import NamedObject, check_stateful, describe
@@ -77,19 +76,13 @@ class Run:
         models = [obj for obj in self._objects.values() if isinstance(obj, nn.Module)]
         report = SplitReport(self._loop, self._events, training.builder, training.monitor, process.reporter)
         self._microbatcher = MicroBatcher(self._loop, self._events, report, models)
-        self._buckets = DdpBucketOrder(self._loop.models)
+        self._buckets = training.position.buckets
         self._source: CheckpointReader | None = None
         self._names: dict[str, str] = {}
         self._dropped: set[int] = set()
-        self._in_pass = self._second_pass_open = False
+        self._in_pass = self._in_epochs = self._second_pass_open = False
         self._said_inexact = False
-        left_out = [note for named in self._state.objects for note in _notes_on(named)]
-        self._find_source()
-        self._activate()
-        self._events.resumable(training.gate.policy)
-        process.mode.on_run_made()
-        for note in left_out:
-            self._say_on_rank_0(f"{note} On a resume, such values stay as the script has set them.")
+        self._begin()
 
     @property
     def step(self) -> int:
@@ -105,7 +98,9 @@ class Run:
         """Yield `range(count)`, without the epochs that were finished before a resume."""
         self._activate()
         position = self._position
-        with position.section():
+        with position.section(), contextlib.ExitStack() as at_end:
+            at_end.callback(setattr, self, "_in_epochs", self._in_epochs)
+            self._in_epochs = True
             had_passes, open_loops = False, self._state.open_loops
             self._state.open_loops += 1
             for epoch in range(count + 1):  # The last stands for the position after the loop.
@@ -133,6 +128,8 @@ class Run:
             raise RuntimeError("this relight.Run has ended: a newer one has replaced it, or relight was unloaded.")
         self._training.threads.claim(as_main=True)
         self._checkpointer.declare(self._state)
+        self._training.position.follows_passes = True
+        self._training.stop.run_is_training = self._is_training
 
     def backward(
         self, compute_loss: Callable[..., Tensor], /, *batch: Any, weight: Weight = None, scaler: Any = None
@@ -157,7 +154,8 @@ class Run:
                 self._second_pass_open = False
             return
         self._training.stop.request.install()
-        cursor, line = LoaderCursor(loader, self._loop.batches), loop_line()
+        self._training.position.note_handlers()
+        cursor, line = LoaderCursor(loader, self._loop.batches, self._training.position.passes), loop_line()
         if not self._position.enter_pass(cursor, line):
             return
         self._in_pass = True
@@ -185,7 +183,7 @@ class Run:
                 position.note_training(line, self.step > first_step)
                 at_end = length is not None and cursor.consumed >= length
                 # A resume at the end of a pass, or in a validation, would leave the script's training loop empty.
-                may_resume_here = idle and not at_end and position.is_training(line, cursor)
+                may_resume_here = idle and not at_end and position.is_training(line, cursor) and not cursor.is_too_early
                 if may_resume_here and request.wanted:
                     self._snapshot(cursor)
                     self._stop_on_request()
@@ -224,20 +222,28 @@ class Run:
                 self._checkpointer.write_live(self._state.everything())
 
     def _snapshot(self, cursor: LoaderCursor | None, *, hold: bool = False) -> None:
-        why_inexact, gate = self._why_inexact(cursor), self._training.gate
+        why_inexact = self._why_inexact(cursor)
         if why_inexact and not self._said_inexact:
             self._said_inexact = True
-            self._say_on_rank_0(f"a resume from here on will not be exact: {why_inexact}.")
+            self._warn_of_inexactness(why_inexact)
 
         def state() -> State:
-            record = self._position.record(cursor) | {"skipped": gate.skips.count, "inexact": why_inexact}
-            record["extras"] = module_flags.record(self._objects, gate.gradients.waiting)
-            record |= {"buckets": self._buckets.record()} if self._events.rank_info else {}
-            record["settings"] = self._settings
             everything = self._state.everything()
+            record = self._record(cursor, everything) | {"inexact": why_inexact}
             return dataclasses.replace(everything, objects=[*everything.objects, NamedObject(POSITION, record)])
 
-        self._checkpointer.snapshot(state, exact=why_inexact is None, overlap=cursor is not None, hold=hold)
+        exact = why_inexact is None and self._state.is_scripts  # Otherwise only the check after a resume can tell.
+        self._checkpointer.snapshot(state, exact=exact, overlap=cursor is not None, hold=hold)
+
+    def _record(self, cursor: LoaderCursor | None, state: State) -> dict[str, Any]:
+        """Return what a resume needs beside the objects. The keys are part of the checkpoint format."""
+        gate = self._training.gate
+        record = self._position.record(cursor) | {"skipped": gate.skips.count, "settings": self._settings}
+        record["extras"] = module_flags.record(self._objects, gate.gradients.waiting)
+        return record | ({"buckets": self._buckets.record()} if self._events.rank_info else {})
+
+    def _warn_of_inexactness(self, why: str) -> None:
+        self._say_on_rank_0(f"a resume from here on will not be exact: {why}.")
 
     def _why_inexact(self, cursor: LoaderCursor | None) -> str | None:
         if self._second_pass_open:
@@ -246,39 +252,64 @@ class Run:
 
     def _stop_on_request(self) -> NoReturn:
         number = self._training.stop.request.wanted or signal.SIGTERM
+        if number == signal.SIGINT:
+            self._training.stop.interrupt()
+        self._exit(number)
+
+    def _exit(self, number: int) -> NoReturn:
         self._process.graceful_stop(number)
         raise SystemExit(128 + number)
+
+    def _is_training(self) -> bool:
+        """Return whether another batch boundary is to be expected."""
+        return (self._in_pass or self._in_epochs) and not self._position.resuming
+
+    def _begin(self) -> None:
+        left_out = [note for named in self._state.objects for note in _notes_on(named)]
+        self._find_source()
+        self._activate()
+        self._events.resumable(self._training.gate.policy)
+        self._process.mode.on_run_made()
+        for note in left_out:
+            self._say_on_rank_0(f"{note} On a resume, such values stay as the script has set them.")
 
     def _find_source(self) -> None:
         config = self._process.config
         folder, last_step = self._process.mode.resume_point(self._events.folder)
-        if folder and (source := self._checkpointer.find_latest(folder, last_step)):
-            self._load_from(source, display_path(folder.path))
+        if folder and (source := self._checkpointer.find_latest(folder, lambda saved: saved.step <= last_step)):
+            try:
+                self._match(source)
+            except RecordError as problem:
+                hint = "Its checkpoints are untouched; name another folder to start anew."
+                raise RecordError(f"cannot resume {display_path(folder.path)}: {problem}. {hint}") from None
+            self._load_from(source)
         elif config.restarted:
             self._events.resumed(0)
         elif not config.folder_was_named and not self._events.rank:
             mention_unfinished(config.program, self._events.folder)
         self._dropped = read_run_state(folder).dropped_batches if folder else set()
 
-    def _load_from(self, source: CheckpointReader, folder: str) -> None:
-        try:
-            if absent := [named.variable for named in self._state.objects if named.name not in source.entries]:
-                raise RecordError(f"it was saved without {listed(absent)}")
-            self._names = source.match(self._objects)
-        except RecordError as problem:
-            raise RecordError(
-                f"cannot resume {folder}: {problem}. Its checkpoints are untouched; name another folder to start anew."
-            ) from None
+    def _match(self, source: CheckpointReader) -> None:
+        """Find each object's entry. Raises RecordError."""
+        if absent := [named.variable for named in self._state.objects if named.name not in source.entries]:
+            raise RecordError(f"it was saved without {listed(absent)}")
+        self._names = source.match(self._objects)
+
+    def _load_from(self, source: CheckpointReader) -> None:
         changes = [] if self._process.config.restarted else program_changes(run_state_if_readable(self._events.folder))
         source.load(self._objects, self._names)
         self._source = source
         self._position.set_resume_target(target := source.state(POSITION))
-        asked, self._settings = self._settings, target.get("settings") or settings_of(self._objects)
-        changes += overridden(asked, self._settings)
+        changes += self._reconcile_settings(target)
         self._loop.set_step(source.step)
         self._checkpointer.note_resume(source.step)
         self._events.resumed(source.step)
         self._say_on_rank_0("\n  ".join([f"resuming from step {source.step} of {source.origin}.", *changes]))
+
+    def _reconcile_settings(self, target: dict[str, Any]) -> list[str]:
+        """Keep the optimizers' loaded settings, and return how the script's differ."""
+        asked, self._settings = self._settings, target.get("settings") or settings_of(self._objects)
+        return overridden(asked, self._settings)
 
     def _say_on_rank_0(self, message: str) -> None:
         if not self._events.rank:
@@ -299,13 +330,18 @@ class Run:
         difference = difference or left_behind
         self._buckets.rebuild(target.get("buckets", []))
         self._training.gate.resume(target["skipped"], module_flags.restore(self._objects, target["extras"]))
+        self._before_arrival(target)
         self._position.arrive()
         self._source = None
-        if why := difference or target["inexact"] or (None if source.exact else "a part of the state was not saved"):
+        is_whole = source.exact or TRAINING in target
+        if why := difference or target["inexact"] or (None if is_whole else "a part of the state was not saved"):
             self._said_inexact = True
             if source.ranks == self._events.ranks or not self._events.rank:
                 say(f"relight: this resume is not exact: {why}.")
         self._loop.resume(source.step)
+
+    def _before_arrival(self, target: dict[str, Any]) -> None:
+        """The objects have been loaded for the last time."""
 
 
 class _Batches(Generic[Item]):

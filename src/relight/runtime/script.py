@@ -15,12 +15,10 @@ from relight.record.config import Program, RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.runtime.bootstrap import activate
-from relight.runtime.script_mode import ScriptMode
+from relight.runtime.rewriting import rewritten_loops
 from relight.runtime.standby import StandbySocket
 from relight.supervisor.leftovers import hide_mark
-from relight.util.console import say
 from relight.util.descriptors import mark_as_followed
-from relight.util.errors import RecordError
 from relight.util.import_hooks import SLOW_MODULES, import_without_gc
 from relight.util.process import ProcessId
 from relight.util.shadowing import forget_shadowed
@@ -40,13 +38,9 @@ def main(loaded_by_python: Collection[str]) -> None:
         standby.note_imports()
     events = EventWriter(RunFolder.at(config.folder), config.rank_info)
     events.joined(ProcessId.current())
+    mode = activate(events, config, standby.ask_for_standby if standby else None, Command.inherited())
     try:
-        mode = activate(events, config, standby.ask_for_standby if standby else None, Command.inherited())
-    except RecordError as refusal:
-        say(f"relight: {refusal}")
-        sys.exit(2)
-    try:
-        _run(config.program, loaded_by_python, mode)
+        _run(config.program, loaded_by_python)
     except SystemExit as leaving:
         mode.script_exited(leaving)
         raise
@@ -56,7 +50,7 @@ def main(loaded_by_python: Collection[str]) -> None:
         raise
 
 
-def _run(program: Program, loaded_by_python: Collection[str], mode: ScriptMode) -> None:
+def _run(program: Program, loaded_by_python: Collection[str]) -> None:
     """Run the program as `__main__`, with the arguments and the path that `python` would give it."""
     script = types.ModuleType("__main__")
     vars(script).update(__builtins__=builtins, __loader__=BuiltinImporter)
@@ -71,13 +65,15 @@ def _run(program: Program, loaded_by_python: Collection[str], mode: ScriptMode) 
     if program.is_module:
         _import_from(os.getcwd(), loaded_by_python)
         run_as_main(program.name)
-    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+    elif (
+        not (rewritten := rewritten_loops().code_of(path)) and pkgutil.get_importer(path) is not None
+    ):  # a folder or a zip file
         sys.path.insert(0, path)
         run_as_main("__main__", alter_argv=False)
     else:
         _import_from(os.path.dirname(os.path.realpath(path)), loaded_by_python)
         vars(script).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        exec(mode.code_of(path) or compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+        exec(rewritten or compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
 
 
 def _import_from(folder: str, loaded_by_python: Collection[str]) -> None:

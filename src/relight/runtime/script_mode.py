@@ -6,12 +6,13 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType, TracebackType
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
+from relight.record.resuming import NOT_REACHED
 from relight.runtime.mode import Mode
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.shutdown import ExitReason
@@ -39,13 +40,6 @@ class ScriptMode(Mode):
         self.fails_on_exit = False  # The script has ended well, and its last checks have not.
         self._ask_for_standby = ask_for_standby
         self._leaving: SystemExit | None = None
-
-    def prepare(self) -> None:
-        """The script is about to be run."""
-
-    def code_of(self, file: str) -> CodeType | None:
-        """Return the code to run for the script, if that is not simply its file's."""
-        return None
 
     def take_excepthook(self) -> None:
         Patch.EXCEPTHOOK.install(self.process.hooks, self._around_excepthook)
@@ -85,6 +79,9 @@ class ScriptMode(Mode):
         if shutdown.outcome is None and self._leaving:
             self._fail(self._leaving)
         self._save_if_cut_short(None)
+        if shutdown.outcome is None and (resumption := self.process.resumption) and resumption.awaited:
+            resumption.say_refusal(NOT_REACHED)
+            self.fail_at_exit(SystemExit(1))
         self._finish()
         self.process.end()
 
@@ -94,7 +91,7 @@ class ScriptMode(Mode):
         if training is None or process.shutdown.outcome or process.config.replay_of:
             return
         declared = training.checkpointer.declared
-        meaningful = REQUESTS_TO_STOP if declared and declared.open_loops else ORDERS_TO_STOP
+        meaningful = REQUESTS_TO_STOP if declared and declared.is_scripts and declared.open_loops else ORDERS_TO_STOP
         # One that relight's own handler has taken came too late to stop anything.
         received = process.memory.signals() - {training.stop.request.number}
         handled = [number for number in meaningful if number in received and signal.getsignal(number) != signal.SIG_IGN]

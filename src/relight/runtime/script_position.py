@@ -3,7 +3,9 @@
 import ast
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,26 +16,35 @@ from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.checkpoint.manifest import LOOPS
-from relight.record.loops import FrameSite, is_header
-from relight.runtime.loop_heads import HeadTrace, Level, Stack, is_at_head, is_in_generator, release_traced_variables
-from relight.runtime.signals import in_main_thread
+from relight.record.loops import MODULE_LEVEL, FrameSite, Loop, is_header
+from relight.runtime.loop_heads import (
+    HeadTrace,
+    InFramework,
+    Level,
+    NoPosition,
+    Stack,
+    is_at_head,
+    is_in_generator,
+    is_still_in,
+    own_frames,
+    release_traced_variables,
+)
 from relight.state import module_flags
-from relight.state.changes import Settings, plain_settings
+from relight.state.changes import Settings, constants_of, plain_settings
 from relight.state.data_position.passes import OpenPasses
+from relight.state.distributed.ddp_buckets import DdpBucketOrder
 from relight.state.inventory import State
 from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.rng import global_randomness
 from relight.state.variables.iterations import exact_mark, is_assigned_first, rough_mark, written_in
 from relight.state.variables.walk import ChangedVariables, Hints, Path, Scopes, bare
 from relight.torch_utils import compat, loader_compat
-from relight.torch_utils.callsite import running_frames
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.loader_compat import LoaderIterator
-from relight.torch_utils.modules import buffers_in, parameters_in
+from relight.torch_utils.modules import buffers_in, parameters_in, unwrap_scheduler
 from relight.torch_utils.tree import tensors_of
-from relight.torch_utils.variables import variables_of
+from relight.torch_utils.variables import is_scheduler, variables_of
 from relight.torch_utils.warn_once import WarnOnce
-from relight.util.gaps import note_gap
 from relight.util.weak import WeakMap
 
 Act = Callable[[], object]
@@ -45,10 +56,17 @@ class ScriptPosition(LoopListener):
     def __init__(self, loop: LoopTracker, gate: Gate, is_wanted: Callable[[], bool]) -> None:
         self.passes, self.stack = OpenPasses(loop), Stack()
         self.variables: ChangedVariables | None = None
-        self._settings: WeakMap[Optimizer, Any] = WeakMap()  # as the script has made them
+        self._settings: WeakMap[object, Any] = WeakMap()  # as the script has made them
         self.first_steps: dict[str, int] = {}  # the earliest step at which each outermost loop was seen
         self.fetches_in_body = False  # whether the latest batch was taken by `next`, and not by a `for`
         self.fetching: LoaderIterator | None = None
+        self.why_no_callback: str | None = None  # in a framework's loop
+        self.follows_passes = False  # also where the position is not wanted, since a `Run` keeps it
+        self.buckets = DdpBucketOrder(loop.models)
+        self.before_open: Callable[[], None] = lambda: None
+        self.obstacle: str | None = None  # why the latest attempt has found no position, until one has
+        self._outermost: set[Loop] = set()  # of the positions so far
+        self._handlers: list[ast.AST] | None = None
         self._loop, self._gate, self._is_wanted = loop, gate, is_wanted
         self._trace: HeadTrace | None = None
         self._waiting: dict[Act, bool] = {}  # each with whether it is of use only with a place
@@ -57,17 +75,51 @@ class ScriptPosition(LoopListener):
         self._is_acting = self._is_in_generator = False
         self._warn_once = WarnOnce("Keeping the script's place")
 
+    @property
+    def is_kept(self) -> bool:
+        return self._is_wanted()
+
+    @property
+    def is_step_driven(self) -> bool:
+        """Whether the top of an iteration is to be looked for after a step, and not at a loader's fetch."""
+        return not self._loop.batch_driven or self.fetches_in_body
+
+    @property
+    def is_at_top(self) -> bool:
+        """Whether a save would have the position just now."""
+        return self._here is not None
+
+    def training_loop(self) -> Callable[[], bool] | None:
+        """If the script is inside a loop that has had a position, return a test of whether it still is."""
+        with suppress(NoPosition):
+            for level in [level for level in self.stack.levels() if level.loops][:1]:
+                if self._is_wanted() and level.loops[0][0] in self._outermost:
+                    return functools.partial(is_still_in, level.frame, level.loops[0][0])
+        return None
+
+    def note_handlers(self) -> None:
+        """Note which of the script's `try` statements would catch Ctrl-C here, at the top of an iteration."""
+        self._handlers = self.stack.interrupt_handlers()
+
+    def has_same_handlers(self) -> bool:
+        return self._handlers == self.stack.interrupt_handlers()
+
     def on_optimizer(self, optimizer: Optimizer) -> None:
         if self._is_wanted() and not isinstance(optimizer, HandUpdate):
             self._settings[optimizer] = plain_settings(optimizer)
 
     def first_settings(self, objects: Mapping[str, Any]) -> Settings:
-        optimizers = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
-        return {name: self._settings[each] for name, each in optimizers.items() if each in self._settings}
+        """Return the settings that the script has given its optimizers and schedulers. Ask before they are loaded."""
+        for obj in objects.values():
+            if is_scheduler(inner := unwrap_scheduler(obj)) and inner not in self._settings:
+                self._settings[inner] = constants_of(inner)
+        known = {name: unwrap_scheduler(obj) for name, obj in objects.items()}
+        return {name: self._settings[each] for name, each in known.items() if each in self._settings}
 
     def on_any_backward(self) -> None:
         if self.variables is None and self._is_wanted():
-            self.variables, self._is_in_generator = ChangedVariables(Scopes(running_frames())), is_in_generator()
+            self.variables, self._is_in_generator = ChangedVariables(Scopes(own_frames())), is_in_generator()
+            self.buckets.record()
         if self._trace and not self._trace.is_waiting:
             self._trace = None
             release_traced_variables()
@@ -78,8 +130,10 @@ class ScriptPosition(LoopListener):
             self._act()
 
     def around_open(self, original: Callable[[Any], LoaderIterator], loader: Any) -> LoaderIterator:
-        is_followed = in_main_thread() and self._is_wanted()
-        return self.passes.around_open(original, loader) if is_followed else original(loader)
+        if threading.get_ident() != self._loop.thread or not (self.follows_passes or self._is_wanted()):
+            return original(loader)
+        self.before_open()
+        return self.passes.around_open(original, loader)
 
     def close(self) -> None:
         if self._trace:
@@ -124,11 +178,27 @@ class ScriptPosition(LoopListener):
         return dataclasses.replace(state, objects=[*state.objects, NamedObject(LOOPS, place)])
 
     def _levels(self) -> list[Level]:
-        has_place = self.variables and self._loop.step and not self._is_in_generator
-        levels = self.stack.levels() if has_place and self._is_wanted() else []
-        # If a calling function's loop cannot be found again, no later moment is worth waiting for.
-        callers = [level for level in levels if level.loops][:-1]
-        return levels if self._marks(callers, by_loader=False, has_innermost=False) is not None else []
+        """Return the running frames, or none if no position can be had from them."""
+        if not (self.variables and self._loop.step and self._is_wanted()):
+            return []
+        try:
+            levels = self.stack.levels()
+            if self._is_in_generator:
+                raise NoPosition("it trains inside a generator")
+            if not (looping := [level for level in levels if level.loops]):
+                raise NoPosition("no `for` or `while` statement is around its steps")
+            # If a calling function's loop cannot be found again, no later moment is worth waiting for.
+            self._marks(looping[:-1], by_loader=False, has_innermost=False)
+        except NoPosition as obstacle:
+            self._note(obstacle)
+            return []
+        if not HeadTrace.is_possible(levels) and not is_at_head(levels):
+            self._note(NoPosition("a debugger or a coverage tool is tracing it"))
+        return levels
+
+    def _note(self, obstacle: NoPosition) -> None:
+        why = self.why_no_callback if isinstance(obstacle, InFramework) else str(obstacle)
+        self.obstacle = None if self._outermost else why
 
     def _on_traced_head(self, levels: list[Level]) -> bool:
         self._is_acting = True
@@ -142,9 +212,14 @@ class ScriptPosition(LoopListener):
         """Act if it can be told which iteration each open loop is in."""
         marks = None
         with self._warn_once:
-            marks = self._marks(levels, by_loader=by_loader)
+            try:
+                marks = self._marks(levels, by_loader=by_loader)
+            except NoPosition as obstacle:
+                self._note(obstacle)
         if marks is not None:
-            self._here = levels, marks
+            self._here, self.obstacle = (levels, marks), None
+            self._outermost.add(next(level.loops[0][0] for level in levels if level.loops))
+            self.note_handlers()
             try:
                 self._act()
             finally:
@@ -160,16 +235,15 @@ class ScriptPosition(LoopListener):
             self._is_acting = False
 
     @may_sync
-    def _marks(
-        self, levels: list[Level], *, by_loader: bool, has_innermost: bool = True
-    ) -> list[dict[str, Any]] | None:
+    def _marks(self, levels: list[Level], *, by_loader: bool, has_innermost: bool = True) -> list[dict[str, Any]]:
+        """Return what tells each loop's present iteration from its others. Raises NoPosition."""
         marks: list[dict[str, Any]] = []
         for level in levels:
             variables = dict(variables_of(level.frame)) if level.loops else {}
             for loop, site in level.loops:
                 is_innermost = has_innermost and level is levels[-1] and loop is level.loops[-1][0]
                 if not is_innermost and is_header(loop, level.frame.f_lineno):
-                    return None
+                    raise NoPosition(f"it trains while `{site.header}` is fetching its next item")
                 if not isinstance(loop, ast.For):
                     marks.append({})
                 elif exact := exact_mark(loop, variables):
@@ -180,9 +254,7 @@ class ScriptPosition(LoopListener):
                     marks.append({"rough": rough})
                     self.fetches_in_body &= not is_innermost  # The script may have gone on to a `for` over a loader.
                 else:
-                    if not is_innermost:
-                        note_gap("Resuming", f"the iterations of `{site.header}` cannot be told apart")
-                    return None
+                    raise NoPosition(f"the iterations of `{site.header}` cannot be told apart")
         return marks
 
     @may_sync
@@ -192,13 +264,7 @@ class ScriptPosition(LoopListener):
         objects, sites = {named.name: named.obj for named in state}, frame_sites_of(levels)
         outermost = next(f"{site.scope} {site.loops[0].header} {site.loops[0].index}" for site in sites if site.loops)
         outermost += str([site.call for site in sites[: next(at for at, site in enumerate(sites) if site.loops)]])
-        storages = set(map(compat.storage_id, _tensors_in(list(objects.values()))))
-        variables = self.variables.record(
-            Scopes([level.frame for level in levels]),
-            {id(bare(obj)): name for name, obj in objects.items()},
-            lambda tensor: compat.storage_id(tensor) in storages,
-            _hints(levels),
-        )
+        variables = record_variables(self.variables, Scopes([level.frame for level in levels]), state, _hints(levels))
         return {
             "frames": list(map(dataclasses.asdict, sites)),
             "marks": marks,
@@ -206,6 +272,7 @@ class ScriptPosition(LoopListener):
             "passes": self.passes.record(),
             "random": global_randomness(),
             "extras": module_flags.record(objects, self._gate.gradients.waiting),
+            "buckets": self.buckets.record(),
             "skipped": self._gate.skips.count,
             "settings": self.first_settings(objects),
             "first_step": self.first_steps.setdefault(outermost, self._loop.step),
@@ -228,6 +295,15 @@ class _Place:
         raise TypeError("only a resume can put a script back in its place")
 
 
+def record_variables(
+    variables: ChangedVariables, scopes: Scopes, state: Sequence[NamedObject], hints: Hints
+) -> dict[str, Any]:
+    """Return the variables that training has changed, less the tensors that the saved objects hold."""
+    storages = set(map(compat.storage_id, _tensors_in([named.obj for named in state])))
+    entries = {id(bare(named.obj)): named.name for named in state}
+    return variables.record(scopes, entries, lambda tensor: compat.storage_id(tensor) in storages, hints)
+
+
 def frame_sites_of(levels: Sequence[Level]) -> list[FrameSite]:
     sites = []
     for level, inner in zip(levels, [*levels[1:], None], strict=True):
@@ -241,7 +317,7 @@ def frame_sites_of(levels: Sequence[Level]) -> list[FrameSite]:
 
 def _hints(levels: Sequence[Level]) -> Hints:
     frame, innermost = levels[-1].frame, levels[-1].loops[-1][0]
-    scope = str(frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else len(levels) - 1)
+    scope = str(frame.f_globals.get("__name__") if frame.f_code.co_name == MODULE_LEVEL else len(levels) - 1)
 
     def is_unread(path: Path) -> bool:
         return path[0] == scope and is_assigned_first(innermost, path[1])

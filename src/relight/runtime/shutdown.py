@@ -62,6 +62,8 @@ class Origin(Protocol):
     @property
     def reports_itself(self) -> bool: ...
     @property
+    def is_supervised(self) -> bool: ...
+    @property
     def typed_program(self) -> Program: ...
 
 
@@ -176,6 +178,6 @@ class Shutdown:
             what = "interrupted" if why.interrupted else "the script exited with an error"
         else:
             return ""  # The traceback has said all there is to say.
-        resumable = training.checkpointer.declared and self._mode.advises_resume
+        resumable = training.checkpointer.declared and self._mode.advises_resume and not self._origin.is_supervised
         advice = resume_advice(self._origin.typed_program, self._events.folder) if resumable else ""
         return "\n".join(filter(None, [f"relight: {what} at step {training.loop.step}", saved, advice]))

@@ -21,6 +21,7 @@ Handler = Callable[[int, FrameType | None], Any]
 DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)  # They wait for a batch boundary.
 _GRACE_S = 5.0
 _GRACE_IN_STEPS = 3
+_SILENT_WAIT_S = 1.0
 _POLL_S = 0.1
 _REPEAT_AFTER_S = 0.5
 
@@ -36,22 +37,33 @@ class StopRequest:
         self._saving = False
         self._stop_now = stop_now
         self._installed = False
-        self._overdue = self._has_run = False
+        self._overdue = self._has_run = self._is_served = False
+        self._interrupts = 0  # how many Ctrl-Cs have been put off
         self._last_activity = time.monotonic()
         self._step_time_s = 0.0
 
     @property
     def wanted(self) -> int | None:
         """The signal to stop for at this boundary. Ranks get theirs at different moments, and so wait for a vote."""
-        return self.agreed if self._by_vote else self.number
+        return None if self._is_served else self.agreed if self._by_vote else self.number
 
     def note_vote(self, number: int | None) -> None:
         """Take the signal, or None, that all ranks have agreed on."""
-        self._by_vote, self.agreed = True, number
+        self._by_vote, self.agreed, self._is_served = True, number, False
 
-    def install(self) -> None:
+    def put_off_interrupt(self, is_training: Callable[[], bool]) -> None:
+        """Take Ctrl-C as a request to stop. It is sent again if the training ends or goes quiet before a boundary."""
+        self.number, self._interrupts, self._is_served = signal.SIGINT, self._interrupts + 1, False
+        _thread.start_new_thread(self._interrupt_if_late, (self._interrupts, is_training))
+
+    def serve_interrupt(self) -> None:
+        """Note that KeyboardInterrupt is being raised. The script may catch it, and train on."""
+        if signal.SIGINT in (self.number, self.agreed):
+            self.number, self._is_served = None if self.number == signal.SIGINT else self.number, self._by_vote
+
+    def install(self, *, again: bool = False) -> None:
         """Take the signals that are still free. A handler of the script, or of its framework, stays in charge."""
-        if not self._installed and in_main_thread():
+        if (again or not self._installed) and in_main_thread():
             self._installed = True
             for number in DEFERRED_SIGNALS:
                 if signal.getsignal(number) is signal.SIG_DFL:
@@ -103,7 +115,7 @@ class StopRequest:
         self._has_run = True
         if (self._overdue or waits_for_work()) and not self._saving:
             self._stop_now(number)
-        elif self.number is None:
+        elif self.number in (None, signal.SIGINT):
             self.number = number
             _thread.start_new_thread(self._stop_when_quiet, (number,))  # threading's own locks may be held just now.
 
@@ -114,6 +126,18 @@ class StopRequest:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
         self._wait_for_quiet(time.monotonic())
         exit_by_signal(number)  # The script is stuck where no Python handler runs. The writer has the last snapshot.
+
+    def _interrupt_if_late(self, count: int, is_training: Callable[[], bool]) -> None:
+        since, has_spoken = time.monotonic(), False
+        while self.number == signal.SIGINT and self._interrupts == count:
+            is_quiet = time.monotonic() > max(since, self._last_activity) + self._grace_s
+            if not self._saving and (is_quiet or not is_training()):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                return
+            if not has_spoken and time.monotonic() > since + _SILENT_WAIT_S:
+                has_spoken = True
+                say("relight: stopping after the next step, so that none is lost. Press Ctrl-C again to stop at once.")
+            time.sleep(_POLL_S)
 
     def _wait_for_quiet(self, since: float) -> None:
         while self._saving or time.monotonic() < max(since, self._last_activity) + self._grace_s:
@@ -185,6 +209,10 @@ def workers_may_die() -> AbstractContextManager[None]:
             handler(number, frame)
 
     return _handled_by(signal.SIGCHLD, quietly)
+
+
+def is_own_handler(handler: object) -> bool:
+    return isinstance(getattr(handler, "__self__", None), StopRequest)
 
 
 def restore_sigterm(handler: Handler | int | None) -> None:

@@ -1,5 +1,6 @@
 """The hooks and patches on torch, which send each of the script's calls to the training of the calling thread."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -85,11 +86,12 @@ class TorchHooks(LoopListener):
             self._on_rank()
 
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
-        if not loader_compat.has_yielded(iterator):
-            self._position.passes.before_first_request(iterator)
-        return self._threads.current().loop.batches.around_request(original, iterator)
+        request = functools.partial(self._threads.current().loop.batches.around_request, original)
+        return self._position.passes.around_request(request, iterator)
 
     def _around_fetch(self, original: Function, iterator: LoaderIterator, /) -> Any:
+        if not loader_compat.has_yielded(iterator):
+            self._position.passes.before_first_fetch(iterator)
         self._position.fetching = iterator
         try:
             return self._threads.current().loop.fetch_batch(original, iterator)

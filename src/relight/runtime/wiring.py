@@ -1,5 +1,6 @@
 """Putting together the parts of the protection that need torch."""
 
+import itertools
 import signal
 import sys
 import threading
@@ -19,14 +20,14 @@ from relight.loop.tracker import LoopTracker
 from relight.memory.monitor import MemoryMonitor
 from relight.memory.oom.oom_context import is_out_of_memory
 from relight.record.config import RunConfig
-from relight.record.events.writer import EventWriter, Role
+from relight.record.events.writer import EventWriter
 from relight.record.policy import Policy
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.report.text import not_saved_text
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
-from relight.runtime.first_signs import FirstSigns, UnsavedWarning
+from relight.runtime.first_signs import FirstSigns
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
 from relight.runtime.rank_sync import RankSync
@@ -36,6 +37,7 @@ from relight.runtime.stalled_device import StalledDevice
 from relight.runtime.stop_points import StopPoints
 from relight.runtime.threads import ThreadTraining, TrainingThreads
 from relight.runtime.torch_hooks import TorchHooks
+from relight.runtime.unsaved_warning import UnsavedWarning
 from relight.runtime.untracked_state import UntrackedStateWarning
 from relight.runtime.workers import let_go_of_gpus, tie_worker_to_trainer
 from relight.supervisor.writer import WriterProcess
@@ -57,6 +59,8 @@ class Training:
         writer: WriterProcess,
         stop_now: Callable[[int], None],
         on_training: Callable[[], None],
+        *,
+        keeps_position: bool,
     ) -> None:
         self._undo, self._main_thread = ExitStack(), threading.main_thread().ident
         self._reporter = reporter
@@ -68,16 +72,10 @@ class Training:
         self.loop, self.builder, self.gate = loop, main.builder, (gate := main.gate)
         self.history = TrainingHistory(loop)
         self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
+        self.framework_trainings = itertools.count(1)  # numbers the calls of `fit` and `train`
         self.resume_check = ResumeCheck(events)
         self.monitor.on_row = self.resume_check.compare
-
-        def keeps_place() -> bool:  # Only a supervisor gives that memory, and only it can start the script again.
-            is_own = (
-                bool(config.shared_memory) and events.role is Role.OWN and not (events.rank_info or config.replay_of)
-            )
-            return is_own and not self.checkpointer.declared
-
-        self.position = position = ScriptPosition(loop, gate, keeps_place)
+        self.position = position = ScriptPosition(loop, gate, lambda: keeps_position and not self.checkpointer.declared)
         self.checkpointer: Checkpointer = Checkpointer(
             loop, self.history, gate.weights, events, memory, writer, config, position
         )
@@ -85,7 +83,7 @@ class Training:
         self.stalled_device = StalledDevice()
         self.stop = StopPoints(loop, self.checkpointer, position, stop_now)
         hooks = TorchHooks(self.threads, position, events, self._undo, on_training)
-        self._unsaved = UnsavedWarning(loop, self.checkpointer, events)
+        self._unsaved = UnsavedWarning(loop, self.checkpointer, position, events)
         self.threads.is_pinned = main.by_hand.is_counted_elsewhere = lambda: self.checkpointer.declared
         gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
         gate.keep_good_state = LastGoodState(self.checkpointer, events).keep
@@ -122,7 +120,7 @@ class Training:
 
     def watch_interruptions(self, memory: SharedMemory) -> None:
         """Keep track of the signals that a script handles itself. A notebook's kernel has its own use for them."""
-        interruptions = Interruptions(self.checkpointer.discovered, memory)
+        interruptions = Interruptions(self.checkpointer.discovered, memory, self.stop.put_off_interrupt)
         interruptions.install(self._undo)
         self.loop.add_listeners(interruptions)
         self.stop.request.repeat_if_missed(lambda: signal.SIGTERM in memory.signals(), self._undo)
@@ -149,6 +147,7 @@ class Training:
 
         If the `device_waits` for other ranks, the step's checks have not run on it, and cannot be asked.
         """
+        self._unsaved.note_obstacle()
         known = [incident for link in chain if (incident := take_incident(link))][:1]
         training = self.threads.current()
         on_cpu = training.guard.last_cpu_error

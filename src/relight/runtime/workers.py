@@ -21,6 +21,7 @@ from relight.util.patches import Patch
 from relight.util.process import die_with_parent
 
 _ORPHANED = signal.SIGRTMAX
+_OUTLASTED = (*DEFERRED_SIGNALS, signal.SIGINT)
 
 
 def tie_worker_to_trainer(trainer: int) -> None:
@@ -62,7 +63,7 @@ class _BlockingName(str):
 
 class _Block:
     def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_BLOCK, (_ORPHANED, *DEFERRED_SIGNALS))
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, (_ORPHANED, *_OUTLASTED))
 
 
 def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
@@ -79,7 +80,8 @@ def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
 
 def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
     """End this worker at a signal from the trainer, or at `_ORPHANED` once that is gone, and at no other."""
-    waited_for = {_ORPHANED, *(number for number in DEFERRED_SIGNALS if signal.getsignal(number) is signal.SIG_DFL)}
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    waited_for = {_ORPHANED, *(number for number in _OUTLASTED if signal.getsignal(number) in defaults)}
 
     def wait() -> None:
         while (received := signal.sigwaitinfo(waited_for)).si_pid != trainer and not is_orphaned():
@@ -97,5 +99,5 @@ def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
 
     wrap(ExitStack(), Patch.POPEN, starting_a_program)
     signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(DEFERRED_SIGNALS) - waited_for)  # The script's own handlers
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(_OUTLASTED) - waited_for)  # The script's own handlers
     _thread.start_new_thread(wait, ())

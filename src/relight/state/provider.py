@@ -66,6 +66,7 @@ class DeclaredState:
         self.objects, self._variables = objects, {named.variable for named in objects}
         self.at_finish = at_finish  # for when the script has ended well
         self._loop, self._history, self._search = loop, history, _RepeatedSearch(loop, history)
+        self.is_scripts = True  # False if relight has declared it, for a framework
         self.open_loops = 0  # those of the `Run` that have begun and not run to their end
         self._trained_before = loop.step  # A resume repeats what the script has trained before its `Run`.
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from relight.incidents.incident import Incident, Outcome
-from relight.record.checkpoint.persist import finalize_checkpoints
+from relight.record.checkpoint.persist import finalize_checkpoints, has_position
 from relight.record.config import RunConfig
 from relight.record.events.ranks import AttemptState
 from relight.record.events.reader import run_state_if_readable, trainings_in
@@ -17,7 +17,7 @@ from relight.record.events.writer import EventWriter, read_steps_passed
 from relight.record.folder import RunFolder
 from relight.record.heartbeat import read_heartbeat
 from relight.record.shm import SharedMemory
-from relight.report.text import ending_text
+from relight.report.text import advice_inside_launcher, ending_text
 from relight.supervisor.exit import classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
 from relight.supervisor.exit_status import ExitStatus
 from relight.supervisor.leftovers import inherited_mark
@@ -60,6 +60,8 @@ class RankAgent:
         if not self._config.reports_itself:
             self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
         finalize_checkpoints(self._memory, self._events)
+        if self._config.reports_itself and outcome != "finished" and not rank and self._has_position():
+            say(advice_inside_launcher(self._events.folder))
         return exit_code
 
     def _end_after_followed(self, exit_code: int) -> int:
@@ -71,6 +73,11 @@ class RankAgent:
         recorded = self._group().ranks[self._events.rank].outcome
         self._events.ended(classify_exit(exit_code, recorded), exit_code, aborted=is_aborted(self._events))
         return exit_code
+
+    def _has_position(self) -> bool:
+        """Return whether the slots have an unmodified script's position. Other ranks may still be writing theirs."""
+        with self._memory.newest() as slot:
+            return slot is not None and has_position(slot)
 
     def _group(self) -> AttemptState:
         """Return the attempt's state as it is now, or an empty one if the event log cannot be read."""

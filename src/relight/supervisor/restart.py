@@ -8,6 +8,7 @@ from relight.incidents.causes.catalogue import cause_named
 from relight.incidents.incident import Incident
 from relight.util.format import counted
 
+DEFAULT_MAX_RESTARTS = 3
 # The names of exception classes that tell of the machine or the network, and not of a bug.
 _TRANSIENT_ERROR_TYPES = r"(OS|Timeout|Connection\w*|BrokenPipe|EOF|Accelerator|Dist(Backend|Network|Store))Error"
 

@@ -4,13 +4,13 @@ import dataclasses
 import resource
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from relight.record.checkpoint.manifest import has_loops, resumable_step
 from relight.record.command import Command
-from relight.record.config import Program, RunConfig
-from relight.record.events.reader import run_state_if_readable
+from relight.record.config import RunConfig
+from relight.record.events.reader import RunState, run_state_if_readable, trainings_in
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import forget_failed_batch
 from relight.record.folder import RunFolder
@@ -18,7 +18,16 @@ from relight.record.launchers import present_launcher
 from relight.record.places import OF_INNER_RUN
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
-from relight.record.resuming import checkpoint_to_reenter, refusal, unfinished_run_of
+from relight.record.resuming import (
+    NOT_REACHED,
+    check_resumable,
+    is_ambiguous,
+    refusal,
+    resume_points,
+    resumes_on_request,
+    unfinished_run_of,
+    why_no_position,
+)
 from relight.record.start import refuse_if_taken, wait_for_writers
 from relight.report.start_warning import start_warning
 from relight.report.text import ending_text, resume_advice
@@ -26,7 +35,7 @@ from relight.supervisor.launchers.base import Launcher
 from relight.supervisor.launchers.single import SingleLauncher
 from relight.supervisor.launchers.torchrun import Nodes, TorchrunLauncher, follow_first_node
 from relight.supervisor.rank_agent import RankAgent
-from relight.supervisor.restart import Fault, RestartPolicy
+from relight.supervisor.restart import DEFAULT_MAX_RESTARTS, Decision, Fault, RestartPolicy
 from relight.supervisor.spawn import Spawner
 from relight.util.console import say
 from relight.util.errors import RecordError
@@ -47,13 +56,15 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
         if RunFolder(folder).header.exists() and not rank_info:
             refuse_if_taken(folder, run_state := run_state_if_readable(run_folder := RunFolder.open(folder)))
             wait_for_writers(run_folder, run_state)
-            _check_resumable(config.program, run_folder)
-    elif folder and has_loops(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
-        say(f"relight: starting anew. To go on from step {resumable_step(RunFolder(folder))} instead, add --resume.")
+            check_resumable(run_folder)
+    elif folder and resumes_on_request(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
+        step = resume_points(RunFolder(folder))[0].step
+        say(f"relight: starting anew. To go on from step {step} instead, add --resume.")
     events = start_or_join(config.program, folder, rank_info)
     config = dataclasses.replace(config, folder=str(events.folder.path))
-    if config.options() and not events.rank:
-        EventWriter(events.folder).options_given(config.options())
+    options = config.options() + [f"--max-restarts={max_restarts}"] * (max_restarts != DEFAULT_MAX_RESTARTS)
+    if options and not events.rank:
+        EventWriter(events.folder).options_given(options)
     if (outer := Command.inherited()) and outer.is_supervised:
         EventWriter(outer.root).claimed(config.folder, OF_INNER_RUN)
     if not events.rank and (warning := start_warning()):
@@ -64,22 +75,16 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
     return Supervisor(config, events, launcher, RestartPolicy(max_restarts)).run()
 
 
-def _check_resumable(program: Program, folder: RunFolder) -> None:
-    """Raise RecordError before anything has started, if the folder's training would be passed over."""
-    if (checkpoint := checkpoint_to_reenter(folder)) and (program.is_command or program.nproc):
-        raise RecordError(refusal(checkpoint, "it was saved by one script that relight had started itself"))
-
-
 class Supervisor:
     """Runs attempts for as long as the restart policy allows, and records the end of the run."""
 
     def __init__(self, config: RunConfig, events: EventWriter, launcher: Launcher, policy: RestartPolicy) -> None:
         self._config, self._events, self._launcher, self._policy = config, events, launcher, policy
-        self._has_advised = False
 
     def run(self) -> int:
         """Return the last attempt's exit code, or minus the signal that ended it."""
         config, spawner = self._config, self._launcher.spawner
+        awaited = [saved for saved in resume_points(self._events.folder) if config.resumes and saved.resumes_on_request]
         while (attempt := self._launcher.run_attempt(config)).fault and self._restart(attempt.fault):
             spawner.end_leftovers()
             config = config.for_restart(self._events.folder.path)
@@ -87,36 +92,59 @@ class Supervisor:
         outcome = attempt.outcome
         if outcome == "finished" and spawner.told_to_stop and run_state_if_readable(self._events.folder).resumable:
             outcome = "interrupted"  # The script's own handler has ended it in good order.
-        self._events.ended(outcome, attempt.exit_code)
-        if outcome != "finished" and not self._has_advised and self._has_trained() and has_loops(self._events.folder):
-            say(resume_advice(config.program, self._events.folder))
-        return attempt.exit_code
+        exit_code = attempt.exit_code
+        if outcome == "finished" and awaited and not self._has_resumed():
+            say(f"relight: {refusal(awaited[0], NOT_REACHED)}")
+            outcome, exit_code = "failed", 1
+        self._events.ended(outcome, exit_code)
+        if outcome != "finished" and (not awaited or self._has_resumed()):  # A refusal has said what to do.
+            self._advise()
+        return exit_code
 
-    def _has_trained(self) -> bool:
-        """Return whether this start has got anywhere. A resume that was refused has not taken over the earlier one."""
-        run_state = run_state_if_readable(self._events.folder)
-        return bool(run_state.steps) and (not self._config.resumes or not run_state.earlier)
+    def _states(self) -> list[RunState]:
+        """Return the states of the run folder and of the trainings under the latest attempt."""
+        return list(
+            map(run_state_if_readable, dict.fromkeys([self._events.folder, *trainings_in(self._events.folder)]))
+        )
+
+    def _has_resumed(self) -> bool:
+        return any(run_state.resumes and not run_state.earlier for run_state in self._states())
+
+    def _advise(self) -> None:
+        """Say how to go on, or why that cannot be done."""
+        root = self._events.folder
+        if not any(run_state.steps for run_state in self._states()):
+            return
+        if resume_points(root) and not is_ambiguous(root):
+            say(resume_advice(self._config.program, root))
+        elif why := why_no_position(root):
+            say(f"It cannot be resumed, since {why}. relight.restore(model=model) loads the weights.")
 
     def _restart(self, fault: Fault) -> bool:
         """Ask the policy, say and record its decision, and return whether there is another attempt."""
-        run_state = run_state_if_readable(self._events.folder)
-        if not run_state.resumable or self._launcher.spawner.told_to_stop:
+        run_state = next((each for each in self._states() if each.resumable), None)
+        if run_state is None or self._launcher.spawner.told_to_stop:
             return False
         decision = self._policy.decide(fault, skipping=run_state.policy == "skip")
+        if decision.action != "stop" and self._config.resumes and not self._can_resume():
+            decision = Decision("stop", "it could only start from the beginning")
         if decision.action == "stop":
             if decision.why:
                 say(f"relight: not restarting: {decision.why}.")
-            if fault.may_be_the_data and not self._config.program.nproc:  # A replay is one process.
+            if fault.may_be_the_data and run_state.trainings.is_own_trainer(0) and not run_state.group:
                 self._diagnose(fault)
-            if fault.saved_step:
-                self._has_advised = True
-                say(resume_advice(self._config.program, self._events.folder))
             return False
-        self._events.restarted(fault.batch if decision.action == "drop" else None)
+        self._events.restarted(fault.batch if decision.action == "drop" else None, whole=True)
         forget_failed_batch(self._events.folder)
         without = ", without the batch that failed twice" if decision.action == "drop" else ""
         say(f"relight: restarting from step {fault.saved_step}{without}.")
         return True
+
+    def _can_resume(self) -> bool:
+        with suppress(RecordError):
+            check_resumable(self._events.folder)
+            return True
+        return False
 
     def _diagnose(self, fault: Fault) -> None:
         """Replay the failing step on the CPU, and record the cause if that finds one."""

@@ -16,13 +16,19 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
-from relight.record.checkpoint.persist import finalize_checkpoints, persist, persist_wanted, save_every_s
+from relight.record.checkpoint.persist import (
+    finalize_checkpoints,
+    persist,
+    persist_position,
+    persist_wanted,
+    save_every_s,
+)
 from relight.record.checkpoint.pressure import give_way
 from relight.record.command import Command
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
-from relight.record.places import discard_snapshots
+from relight.record.places import discard_if_finished
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
 from relight.report.text import save_result_text
@@ -140,8 +146,9 @@ def _keep_while_command_runs(command: Command, memory: SharedMemory, events: Eve
     if command.is_supervised and read_run_state(events.folder).training_outcome in ("finished", None):
         with contextlib.suppress(RecordError):
             persist(memory, events.folder, periodic=True)
+        persist_position(memory, events.folder)
     if not command.is_supervised:
-        discard_snapshots(events.folder)
+        discard_if_finished(events.folder)
 
 
 def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWriter) -> None:

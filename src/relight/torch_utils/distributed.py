@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -27,6 +28,13 @@ def rank_and_size() -> tuple[int, int] | None:
 def agree_on(topic: str, proposal: str) -> str:
     """Return the proposal of the first rank to make one. No rank waits for another."""
     return str(dist_compat.world_store().compare_set(f"relight/{topic}", "", proposal).decode())
+
+
+def is_first_to(topic: str) -> bool:
+    """Return whether no other rank has come here before this one, so that only one of them speaks."""
+    with suppress(RuntimeError):  # The store has gone with its rank.
+        return not rank_and_size() or agree_on(topic, str(own_rank())) == str(own_rank())
+    return False
 
 
 def from_rank_0(topic: str, text: str, wait_s: float) -> str:

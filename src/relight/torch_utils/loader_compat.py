@@ -44,10 +44,10 @@ def workers_of(iterator: LoaderIterator) -> int:
     return iterator._num_workers
 
 
-def drop_request(iterator: Any) -> None:
-    """Pass over the sampler's next batch, and over the worker whose turn it is."""
-    next(iterator._sampler_iter)
+def drop_request(iterator: Any) -> Any:
+    """Pass over the sampler's next batch, and over the worker whose turn it is. Return the batch's keys."""
     next(iterator._worker_queue_idx_cycle)
+    return next(iterator._sampler_iter)
 
 
 def has_open_workers(loader: Any) -> bool:
@@ -62,10 +62,13 @@ def has_persistent_workers(iterator: LoaderIterator) -> bool:
     return has_workers(iterator) and iterator._persistent_workers
 
 
-def skip_batch(iterator: Any) -> None:
-    """Advance a loader without workers, and load nothing."""
-    iterator._next_index()
-    iterator._num_yielded += 1
+def skip_batches(iterator: Any, count: int) -> Any:
+    """Advance a loader without workers, and load nothing. Return the keys of the last batch, or raise StopIteration."""
+    keys = iterator._next_index()
+    for _ in range(count - 1):
+        keys = next(iterator._sampler_iter)
+    iterator._num_yielded += count
+    return keys
 
 
 def fetcher_of(iterator: LoaderIterator) -> Any:

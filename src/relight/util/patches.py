@@ -71,7 +71,7 @@ class Patch(enum.Enum):
     WORKER_WATCHDOG = "torch.utils.data._utils.worker:ManagerWatchdog.is_alive", "Outlasting the workers' fork server"
     # During a resume of a script without a `Run`, which wraps NEXT_BATCH once more
     GET_CODE = "importlib.machinery:SourceFileLoader.get_code", None
-    # Under `--resume`
+    # Under `relight run`
     TRAINER_TRAIN = "transformers.trainer:Trainer.train", "Resuming the Trainer"
     LIGHTNING_FIT = (
         "lightning.pytorch.trainer.trainer:Trainer.fit pytorch_lightning.trainer.trainer:Trainer.fit",

@@ -21,6 +21,7 @@ import io
 import linecache
 import os
 import pickle
+import pkgutil
 import runpy
 import signal
 import site
@@ -138,6 +139,7 @@ class Interpreter:
         self._register_at_fork, os.register_at_fork = os.register_at_fork, self._note_fork_hook
         subprocess.Popen._execute_child = forking_execute_child(self._fork, self._settings)
         self._modules, self._meta_path, self._sys = dict(sys.modules), list(sys.meta_path), dict(vars(sys))
+        self._path_hooks = list(sys.path_hooks)
         self._exit_handlers.insert(0, _sparing_libraries([*self._modules, *self._torch.modules]))
         gc.collect()
         gc.freeze()  # Or every fork copies the whole heap as it collects.
@@ -213,6 +215,9 @@ class Interpreter:
         sys.meta_path, sys.path, sys.orig_argv = list(self._meta_path), _python_path(), start.command
         sys.path += [each for each in self._library_path if each not in sys.path]
         sys.path_importer_cache.clear()
+        sys.path_hooks = list(self._path_hooks)
+        if vars(builtins).pop("_relight_loops", None):
+            del SourceFileLoader.get_code
         linecache.clearcache()
         _open_streams(unbuffered=start.command[1] == "-u" or bool(os.environ.get("PYTHONUNBUFFERED")))
 
@@ -322,8 +327,10 @@ def _run_program(words):
         elif words[0] == "-c":
             sys.argv, sys.path[:0] = ["-c", *words[2:]], [""]
             exec(compile(words[1], "<string>", "exec"), vars(main))
+        elif pkgutil.get_importer(path := os.path.join(os.getcwd(), words[0])):
+            sys.argv, sys.path[:0] = words, [path]
+            runpy._run_module_as_main("__main__", alter_argv=False)
         else:
-            path = os.path.join(os.getcwd(), words[0])
             sys.argv, sys.path[:0] = words, [os.path.dirname(os.path.realpath(path))]
             vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
             exec(compile(main.__loader__.get_data(path), path, "exec"), vars(main))

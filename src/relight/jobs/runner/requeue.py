@@ -8,7 +8,7 @@ from typing import NamedTuple
 from relight.jobs.backends.base import Allocation, StopReason
 from relight.jobs.finalize import job_incident, lives_here, record_end
 from relight.jobs.job import Job
-from relight.record.checkpoint.manifest import LOOPS, list_checkpoints
+from relight.record.checkpoint.manifest import list_checkpoints
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter
 from relight.report.text import ending_text
@@ -106,11 +106,7 @@ class RequeuePolicy:
     def _saved_step(self) -> int:
         checkpoints, _ = list_checkpoints(self._job.run)
         return next(
-            (
-                saved.step
-                for saved in checkpoints
-                if self._resumes_by_itself or saved.resumable or LOOPS in saved.entries
-            ),
+            (saved.step for saved in checkpoints if self._resumes_by_itself or saved.has_position),
             0,
         )
 

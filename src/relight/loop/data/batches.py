@@ -61,13 +61,7 @@ class Batch:
     @property
     def samples(self) -> list[int] | None:
         """The indices of the batch's samples, or None where the dataset has no integer indices."""
-        if self.fetcher is None or self.keys is None:
-            return None
-        keys = self.keys.tolist() if hasattr(self.keys, "tolist") else self.keys
-        try:
-            return list(map(operator.index, keys if isinstance(keys, (list, range)) else [keys]))
-        except TypeError:
-            return None
+        return None if self.fetcher is None else samples_of(self.keys)
 
     @property
     def plain_keys(self) -> list[int] | int | None:
@@ -283,6 +277,15 @@ class BatchTracker:
         outstanding = loader_compat.outstanding_tickets(iterator)
         answered = [loader.requests.pop(ticket) for ticket in sorted(loader.requests) if ticket not in outstanding]
         return answered[0] if answered else None  # Any others are left over from an abandoned epoch.
+
+
+def samples_of(keys: Any) -> list[int] | None:
+    """Return what a sampler has given as a list of indices, or None if they are no integers."""
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    try:
+        return list(map(operator.index, keys if isinstance(keys, (list, range)) else [keys]))
+    except TypeError:
+        return None
 
 
 def loop_name(iterator: LoaderIterator) -> str:

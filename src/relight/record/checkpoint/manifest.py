@@ -25,6 +25,7 @@ FORMAT = 1
 MAIN_MODEL = "model"
 POSITION = "_position"  # the entry that a `Run` resumes from
 LOOPS = "_loops"  # the entry that a script without a `Run` resumes from
+TRAINING = "training"  # in POSITION, if relight has added the callback: which of the script's trainings it is
 LOOSE_TENSORS = "tensors"  # the kind of the entry for trained tensors that no other entry has
 OWNERS = "_owners"  # in that entry: each tensor's optimizer, and its place among the parameters
 MANIFEST = "checkpoint.json"
@@ -79,6 +80,16 @@ class Checkpoint:
     def resumable(self) -> bool:
         """Whether the checkpoint holds the position in the data, which a `Run` needs."""
         return POSITION in self.entries
+
+    @property
+    def has_position(self) -> bool:
+        """Whether any kind of script can go on from the checkpoint."""
+        return self.resumable or LOOPS in self.entries
+
+    @property
+    def resumes_on_request(self) -> bool:
+        """Whether it has the position of a script with no code for resuming, which goes on only under `--resume`."""
+        return is_of_unmodified({name: entry.state for name, entry in self.entries.items()})
 
     def file(self, name: str) -> Path:
         return _tensor_file(self.path, name)
@@ -160,6 +171,19 @@ class CheckpointBuilder:
         write_json(self.path / MANIFEST, manifest | {"crc32": _checksum(manifest)})
         sync_directory(self.path)
         self._step = step
+
+    def commit_weights(self) -> Checkpoint:
+        """Commit a sealed draft's files, less the position, as a checkpoint of their own. The draft stays."""
+        sealed = read_checkpoint(self.path)
+        positions = {sealed.file(name).name for name in (POSITION, LOOPS)}
+        with draft_checkpoint(RunFolder(self.path.parents[1])) as copy:
+            shutil.copytree(
+                self.path, copy.path, ignore=lambda *_: {MANIFEST, *positions}, copy_function=_link, dirs_exist_ok=True
+            )
+            copy.entries = {name: entry for name, entry in self.entries.items() if name not in (POSITION, LOOPS)}
+            facts = ("step", "notes", "origin", "created", "process", "lacks_weights")
+            copy.seal(exact=False, **{name: getattr(sealed, name) for name in facts})
+            return copy.commit()
 
     def commit(self) -> Checkpoint:
         """Rename the sealed draft to its step."""
@@ -243,6 +267,15 @@ def list_checkpoints(folder: RunFolder) -> tuple[list[Checkpoint], list[str]]:
     return sorted(whole, key=lambda checkpoint: checkpoint.created, reverse=True), problems
 
 
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy(source, target)
+        with open(target, "rb") as file:
+            os.fsync(file.fileno())
+
+
 def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
@@ -280,11 +313,11 @@ class SaveResult:
     remarks: Sequence[str] = ()  # what the user should know about the checkpoint
 
 
+def is_of_unmodified(states: Mapping[str, Any]) -> bool:
+    """Return whether the saved states, by entry, hold the position of a script that has no code for resuming."""
+    return LOOPS in states or (isinstance(position := states.get(POSITION), dict) and TRAINING in position)
+
+
 def resumable_step(folder: RunFolder) -> int:
     """Return the step of the newest checkpoint on disk from which a resume can start, or 0."""
-    return next((each.step for each in list_checkpoints(folder)[0] if each.resumable or LOOPS in each.entries), 0)
-
-
-def has_loops(folder: RunFolder) -> bool:
-    """Return whether `relight resume` can lead the run's script back into its loops."""
-    return any(LOOPS in checkpoint.entries for checkpoint in list_checkpoints(folder)[0])
+    return next((each.step for each in list_checkpoints(folder)[0] if each.has_position), 0)

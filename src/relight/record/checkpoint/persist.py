@@ -64,7 +64,8 @@ def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
     """
     for slot in memory.newest_first():
         with slot.held() as valid:
-            if valid and (_write(slot, folder) or "part" not in slot.manifest()):
+            written = _write(slot, folder) if valid else None
+            if valid and ((written and written.ranks > 1) or "part" not in slot.manifest()):
                 return
 
 
@@ -112,7 +113,7 @@ def prune(folder: RunFolder) -> None:
     good = [checkpoint for checkpoint in own if checkpoint.origin == "last-good"]
     snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
     older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
-    kept = good + [checkpoint for checkpoint in own if manifest.LOOPS in checkpoint.entries][:1]
+    kept = good + [checkpoint for checkpoint in own if checkpoint.resumes_on_request][:1]
     for checkpoint in (*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in kept)):
         discard(checkpoint)
 
@@ -139,27 +140,38 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
     outcome = (group.outcome or group.ranks[events.rank].outcome) if group else run_state.training_outcome
     if outcome == "finished" and not run_state.resumable:  # The script has saved what it wanted saved.
         is_over = events.role is Role.OWN and (group is None or group.outcome)  # Otherwise the command may yet fail.
-        for checkpoint in own_checkpoints(folder) if is_over else ():
-            if checkpoint.origin == "snapshot":
-                discard(checkpoint)
+        if is_over:
+            discard_snapshots(folder)
     elif run_state.resumable or not _is_rescued(memory, folder):
         if group and outcome != "finished" and not in_step:
             _persist_until_complete(memory, folder)
         else:
             persist(memory, folder)
-    if outcome != "finished" and not group:
-        _persist_loops(memory, folder)
+    if outcome != "finished":
+        persist_position(memory, folder)
 
 
-def _persist_loops(memory: SharedMemory, folder: RunFolder) -> None:
-    """Write the newest snapshot from which the script can resume. A rescue in the middle of a step is none."""
-    saved_step = max((saved.step for saved in own_checkpoints(folder) if manifest.LOOPS in saved.entries), default=0)
+def discard_snapshots(folder: RunFolder) -> None:
+    for checkpoint in own_checkpoints(folder):
+        if checkpoint.origin == "snapshot":
+            discard(checkpoint)
+
+
+def persist_position(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write the newest snapshot from which an unmodified script can go on. A rescue in the middle of a step is none.
+
+    A rank goes on to its older one, which may be the newest that all ranks have.
+    """
     for slot in memory.newest_first():
         with slot.held() as valid, suppress(RecordError):  # The weights are safe already.
-            if valid and manifest.LOOPS in (snapshot := slot.manifest())["objects"]:
-                if snapshot["step"] > saved_step:
-                    _write(slot, folder, periodic=True)
-                return
+            saved_step = max((saved.step for saved in own_checkpoints(folder) if saved.resumes_on_request), default=0)
+            if valid and has_position(slot) and slot.manifest()["step"] > saved_step:
+                _write(slot, folder, periodic=True)
+
+
+def has_position(slot: Slot) -> bool:
+    """Return whether an unmodified script can go on from the slot's snapshot."""
+    return manifest.is_of_unmodified({name: entry["state"] for name, entry in slot.manifest()["objects"].items()})
 
 
 def _is_rescued(memory: SharedMemory, folder: RunFolder) -> bool:

@@ -22,7 +22,6 @@ from relight.record.checkpoint.manifest import (
 )
 from relight.record.checkpoint.safetensors import StoredTensor, checksum_of, open_tensor_file, write_tensor_file
 from relight.record.folder import RunFolder
-from relight.record.rank_info import RankInfo
 from relight.util.console import say_once
 from relight.util.files import sync_directory, write_json
 
@@ -37,20 +36,18 @@ class RankPart:
     name: str  # the same for the parts that belong together
     rank: int
     size: int
-
-    @classmethod
-    def of(cls, rank_info: RankInfo, moment: str) -> "RankPart":
-        return cls(name=f"{rank_info.attempt_name}-{moment}", rank=rank_info.rank, size=rank_info.size)
+    first_has_weights: bool = False  # Rank 0's part is then worth keeping, though the others may never come.
 
 
 def publish(draft: CheckpointBuilder, part: RankPart | None) -> Checkpoint | None:
     """Commit a sealed draft, or hand it in as a rank's part and join the parts if it is the last.
 
-    Returns None if other parts are still to come. Raises OSError or RecordError.
+    While other parts are still to come, it returns None or rank 0's weights alone. Raises OSError or RecordError.
     """
     if part is None:
         return draft.commit()
     checkpoints = draft.path.parent
+    weights = draft.commit_weights() if part.first_has_weights and not part.rank else None
     gathered = checkpoints / (_PARTS + part.name)
     gathered.mkdir(mode=0o700, exist_ok=True)
     draft.path.rename(gathered / str(part.rank))
@@ -58,14 +55,25 @@ def publish(draft: CheckpointBuilder, part: RankPart | None) -> Checkpoint | Non
     try:
         if len(os.listdir(gathered)) < part.size:
             _drop_the_oldest(checkpoints, part)
-            return None
+            return weights
         gathered.rename(claimed)
     except FileNotFoundError:  # Another rank saw them complete a moment sooner.
-        return None
+        return weights
     try:
-        return _join([manifest.read_checkpoint(claimed / str(rank)) for rank in range(part.size)], checkpoints)
+        joined = _join([manifest.read_checkpoint(claimed / str(rank)) for rank in range(part.size)], checkpoints)
     finally:
         shutil.rmtree(claimed, ignore_errors=True)
+    return _in_place_of_weights(joined) if part.first_has_weights else joined
+
+
+def _in_place_of_weights(joined: Checkpoint) -> Checkpoint:
+    """Give the joined checkpoint the name of rank 0's weights, which a message may have named already."""
+    for saved in manifest.list_checkpoints(RunFolder(joined.path.parents[1]))[0]:
+        if saved.created == joined.created and saved.ranks == 1:
+            manifest.discard(saved)
+            with contextlib.suppress(OSError):
+                return dataclasses.replace(joined, path=joined.path.rename(saved.path))
+    return joined
 
 
 def _drop_the_oldest(checkpoints: Path, part: RankPart) -> None:

@@ -93,6 +93,11 @@ class RunState:
         return any(process.may_be_alive() for process in candidates)
 
     @property
+    def is_inside_launcher(self) -> bool:
+        """Whether the user's own launcher has started the ranks, so that the recorded command is that of one rank."""
+        return self.group is not None and not self.group.supervised
+
+    @property
     def ranks(self) -> int:
         return self.group.size if self.group else 1
 

@@ -27,6 +27,7 @@ class Trainer:
     process: ProcessId
     followed: bool  # The supervisor has not started it as its trainer, and so does not watch it.
     can_replay: bool
+    crc32: int | None  # of its script
 
 
 @dataclass(kw_only=True)
@@ -59,11 +60,15 @@ class Trainings:
         match event["event"]:
             case "training":
                 program, process = Program.from_record(event), from_json(ProcessId, event["process"])
-                self.trainers[event.get("rank", 0)] = Trainer(program, process, event["followed"], event["can_replay"])
+                self.trainers[event.get("rank", 0)] = Trainer(
+                    program, process, event["followed"], event["can_replay"], event.get("crc32")
+                )
             case "training-end":
                 self.outcome = event["outcome"]
             case "claim":
                 self.places[event["place"]] = event["key"]
+            case "restart" if event.get("whole"):
+                self.earlier_places, self.places = self.earlier_places | self.places, {}
             case "release":
                 self.places.pop(event["place"], None)
             case "aside":

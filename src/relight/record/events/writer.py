@@ -90,7 +90,7 @@ class EventWriter:
 
     def training_began(self, program: Program, *, can_replay: bool) -> None:
         fields = {"process": vars(ProcessId.current()), "followed": self.role is Role.FOLLOWED}
-        self._append("training", **program.to_record(), **fields, can_replay=can_replay)
+        self._append("training", **program.to_record(), **fields, can_replay=can_replay, crc32=program.checksum())
 
     def gap(self, what: str, why: str, *, unsaid: bool = False) -> None:
         """Record once what is not covered, and why. The supervisor tells the user of one that is `unsaid`."""
@@ -129,9 +129,9 @@ class EventWriter:
     def options_given(self, words: list[str]) -> None:
         self._append("options", words=words)
 
-    def restarted(self, dropping: int | None) -> None:
-        """Record a restart. `dropping` is the number of a batch that is to be left out from now on."""
-        self._append("restart", dropping=dropping)
+    def restarted(self, dropping: int | None, *, whole: bool = False) -> None:
+        """Record a restart of a training, or of the `whole` command. The batch `dropping` is left out from now on."""
+        self._append("restart", dropping=dropping, whole=whole)
 
     def diagnosed(self, incident: Incident) -> None:
         """Record a better explanation that replaces the last incident, or with several ranks that rank's last."""

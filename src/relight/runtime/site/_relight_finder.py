@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 
 TYPE_CHECKING = False
@@ -34,7 +35,7 @@ class Finder:
         if name == "torch" and self._awaits_torch:
             self._awaits_torch = False
             if "_RELIGHT_COMMAND" in os.environ and not any(own in sys.modules for own in _OWN_PROGRAMS):
-                _follow()
+                _call("relight.runtime.arrival", "await_torch")
                 return self._found_by_others(name)  # The import that is under way has passed the new hooks.
         return None
 
@@ -47,13 +48,16 @@ class Finder:
 def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
+        stacks = os.environ.get("_RELIGHT_LOOPS", "")
+        if stacks and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # There are newer ones by now.
+            _call("relight.runtime.arrival", "rewrite_saved_loops")
+        elif stacks not in ("", "[]"):
+            _call("relight.runtime.rewriting", "rewrite_loops_of", stacks)
 
 
-def _follow() -> None:
+def _call(module: str, function: str, *arguments: str) -> None:
     try:
-        from relight.runtime.arrival import await_torch
-
-        await_torch()
+        getattr(import_module(module), function)(*arguments)
     except Exception as error:
         source = os.path.join(os.path.dirname(__file__), "_relight_gap.py")
         __import__("runpy").run_path(source)["record"](f"relight could not be loaded in it ({error!r})")

@@ -9,30 +9,31 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from relight.loop.data.batches import BatchTracker
+from relight.loop.data.batches import BatchTracker, samples_of
+from relight.state.data_position.consumers import takes_blanks
+from relight.state.data_position.passes import OpenPasses
+from relight.state.data_position.samplers import has_plain_samplers
 from relight.state.serialize import rng
 from relight.state.serialize.encoding import encode
 from relight.state.serialize.objects import load_state, state_of
-from relight.torch_utils import loader_compat
 from relight.torch_utils.tree import leaves_of
 from relight.util.console import say
 from relight.util.format import counted
 
 _MAX_INTERLEAVINGS = 500
 _FINGERPRINT_VALUES = 16
-_PLAIN_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "transformers.", "lightning.", "builtins")
 _PROGRESS_EVERY_S = 2.0
 
 
 class LoaderCursor:
     """Fetches the batches of one pass, and notes what a resume needs to reach the same position.
 
-    A resume restores the random numbers of the pass's start and fetches its batches again. Skipping in the sampler
-    would be quicker, but a worker's random numbers depend on every batch that it has made.
+    A resume restores the random numbers of the pass's start and asks for its batches again. The DataLoaders inside
+    answer with stand-ins where they can.
     """
 
-    def __init__(self, loader: Any, batches: BatchTracker) -> None:
-        self.loader, self._batches = loader, batches
+    def __init__(self, loader: Any, batches: BatchTracker, passes: OpenPasses) -> None:
+        self.loader, self._batches, self._passes = loader, batches, passes
         self.parts = rng.stateful_parts(loader)
         self.consumed = 0
         self._iterator: Iterator[Any] = iter(())
@@ -86,9 +87,15 @@ class LoaderCursor:
         self._fingerprint = [batch.samples for batch in fresh if batch.samples] or _fingerprint(data)
         return data
 
+    @property
+    def is_too_early(self) -> bool:
+        """Whether persistent workers will only have told their random states at a later batch of this pass."""
+        awaits = self._passes.awaits_states(self._own_samplers) if self.consumed else self._workers_reused
+        return awaits and self.consumed + 1 < (self.length or 0)
+
     def why_inexact(self) -> str | None:
         """Return why a resume from here would not be exact, or None if it would."""
-        if self._workers_reused or (self._batches.persistent_samplers - self._own_samplers and self.consumed):
+        if self._workers_reused and not self._passes.knows_workers(self._own_samplers):
             return "persistent workers carry their random numbers from one epoch to the next"
         if getattr(self.loader, "in_order", True) is False:
             return "the loader has in_order=False"
@@ -109,13 +116,15 @@ class LoaderCursor:
             "fingerprint": self._fingerprint,
             "workers_are_old": self._workers_reused,
             "own_state": self._own_state(),
+            "passes": self._passes.record(self._own_samplers),
         }
 
     def fast_forward(self, record: dict[str, Any]) -> str | None:
         """Open the pass at a recorded position. Return how it is seen to differ from the recorded pass, or None."""
         same_parts = len(self.parts) == len(record["generators"])
         self._workers_reused = record["workers_are_old"]
-        if self._workers_reused and getattr(self.loader, "persistent_workers", False):
+        self._passes.await_saved(passes := record.get("passes") or {"open": [], "persistent": []})
+        if self._workers_reused and not passes["persistent"] and getattr(self.loader, "persistent_workers", False):
             iter(self.loader)  # Only the first pass draws a seed for the workers, and so shuffles differently.
         for part, state in zip(self.parts, record["start"]["parts"], strict=True) if same_parts else ():
             load_state(part, state)
@@ -129,9 +138,14 @@ class LoaderCursor:
         else:
             self.open()
             try:
-                self._fetch_again(record["consumed"], record["interleavings"] or {})
+                with self._passes.skipping(with_blanks=takes_blanks(self._iterator)):
+                    self._fetch_again(record)
             except StopIteration:
-                return f"the loader ended after {self.consumed} batches, and had given {record['consumed']} before"
+                ended_after = max(self.consumed, min(self.length or 0, record["consumed"] - 1))
+                return f"the loader ended after {ended_after} batches, and had given {record['consumed']} before"
+            finally:
+                self._passes.catch_up()
+                self._passes.stop_awaiting()
         if record["interleavings"] is None:
             self._interleavings = None
         for part, state in zip(self.parts, record["generators"], strict=True) if same_parts else ():
@@ -141,21 +155,30 @@ class LoaderCursor:
             return "the loader now gives its samples in another order"
         return None if same_parts else "the loader has other random number generators than before"
 
-    def _fetch_again(self, count: int, interleavings: dict[int, dict[str, Any]]) -> None:
-        """Pass over the first `count` batches, giving each fetch the random state that it had."""
-        if can_skip(self.loader):
-            for _ in range(count - 1):  # The last is fetched, to see that it is the same.
-                loader_compat.skip_batch(self._iterator)
-                self.consumed += 1
+    def _fetch_again(self, record: dict[str, Any]) -> None:
+        """Pass over the recorded number of batches, giving each fetch the random state that it had."""
+        count, interleavings, seen = record["consumed"], record["interleavings"] or {}, []
         started = said = time.monotonic()
+        is_skipping = False
         while self.consumed < count:
+            if is_skipping and self.consumed not in interleavings:
+                next(self._iterator)
+                self.consumed += 1
+                continue
             rng.set_global_randomness(interleavings.get(self.consumed, {}))
             self.fetch()
             self._batches.note_training()
+            seen += self._fingerprint if self._passes.skipped and isinstance(self._fingerprint, list) else []
+            is_skipping = bool(self._passes.skipped) and (self._remembers_one_batch or not self._tracks_randomness)
             # The reports grow rarer, since they may go to a log.
             if (now := time.monotonic()) - said > max(_PROGRESS_EVERY_S, (said - started) / 2):
                 said, left_s = now, (now - started) * (count / self.consumed - 1)
                 say(f"relight: catching up, batch {self.consumed} of {count}; about {left_s:.0f} s to go")
+        if skipped := self._passes.skipped:  # No batch is there to compare, so the last samples have to do.
+            self._own_samplers.update(skipped)
+            saved = record["fingerprint"]
+            if not isinstance(saved, list) or saved[-1] in (*seen, *map(samples_of, skipped.values())):
+                self._fingerprint = saved
 
     def _note_interleaving(self, before: dict[str, Any], after: dict[str, Any]) -> None:
         """Keep the state that a fetch began with, if the training has drawn on the same generator since the last."""
@@ -186,27 +209,9 @@ def _fingerprint(data: object) -> str:
     return repr(data if type(data) in (int, str) else None)
 
 
-def _has_plain_samplers(loader: DataLoader[Any]) -> bool:
-    """Return whether all samplers are those of known libraries, which draw random numbers only at a pass's start."""
-    return all(type(sampler).__module__.startswith(_PLAIN_SAMPLERS) for sampler in _samplers_in(loader))
-
-
-def _samplers_in(holder: Any) -> Iterator[Any]:
-    for name in ("sampler", "batch_sampler"):
-        if (sampler := getattr(holder, name, None)) is not None:
-            yield sampler
-            yield from _samplers_in(sampler)
-
-
 def _is_from_accelerate(loader: Any) -> bool:
     """Return whether Accelerate has prepared the loader. Such a loader counts epochs, and fetches one batch ahead."""
     return isinstance(loader, getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", ()))
-
-
-def can_skip(loader: Any) -> bool:
-    """Return whether batches can be skipped in the sampler, without loading them."""
-    is_plain = type(loader) is DataLoader and not loader.num_workers
-    return is_plain and not isinstance(loader.dataset, IterableDataset) and _has_plain_samplers(loader)
 
 
 def _keeps_own_position(loader: Any) -> bool:
@@ -223,4 +228,4 @@ def _may_remember_randomness(loader: Any) -> bool:
         return False
     if not isinstance(loader, DataLoader):
         return True
-    return not loader.num_workers if isinstance(loader.dataset, IterableDataset) else not _has_plain_samplers(loader)
+    return not loader.num_workers if isinstance(loader.dataset, IterableDataset) else not has_plain_samplers(loader)

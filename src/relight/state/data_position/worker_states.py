@@ -40,16 +40,20 @@ class WorkerStates:
         """Return a `worker_init_fn` that runs the script's `own`, and then gives the worker any `saved` states."""
         return functools.partial(_start_worker, self._slots, own, saved)
 
-    def before(self, batch: int) -> dict[str, Any] | None:
-        """Return what the workers need to go on with that batch, which has been given. None in the first round."""
+    def before(self, batch: int, *, are_new: bool) -> dict[str, Any] | None:
+        """Return what the workers need to go on with that batch, or None if one has yet to tell its state.
+
+        Workers that `are_new` with this pass have the state of their seed until their first batch.
+        """
         count, depth, _ = self._slots.shape
-        made, states = [len(range(worker, batch, count)) for worker in range(count)], []
+        made = [len(range(worker, batch, count)) for worker in range(count)]
+        states: list[Any] = []
         for worker in range(count):
             slot = tensor_to_bytes(self._slots[worker, made[worker] % depth])
             noted, length = _HEADER.unpack_from(slot)
-            if not noted or noted != made[worker]:
+            if (noted != made[worker]) if made[worker] else not are_new:
                 return None
-            states.append(pickle.loads(slot[_HEADER.size :][:length]))
+            states.append(pickle.loads(slot[_HEADER.size :][:length]) if made[worker] else None)
         return {"batch": batch, "made": made, "states": states}
 
 
@@ -59,7 +63,7 @@ def _start_worker(
     if own:
         own(worker)
     generators = list(filter(rng.is_generator, rng.stateful_parts(getattr(get_worker_info(), "dataset", None))))
-    if saved:
+    if saved and saved["states"][worker]:
         states, of_dataset = saved["states"][worker]
         rng.set_global_randomness(states)
         for generator, state in zip(generators, of_dataset, strict=False):
@@ -68,9 +72,8 @@ def _start_worker(
     first_numbers = iter([saved["made"][worker] + 1] if saved else [])
 
     def around_fetch(original: Function, fetcher: Any, /, *args: Any) -> Any:
-        if fetcher.dataset is not getattr(
-            get_worker_info(), "dataset", None
-        ):  # A dataset may have a loader of its own.
+        # A dataset may have a loader of its own.
+        if fetcher.dataset is not getattr(get_worker_info(), "dataset", None):
             return original(fetcher, *args)
         if fetcher not in passes:  # Each pass has a new one.
             passes.clear()

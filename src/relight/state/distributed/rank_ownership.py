@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from relight.loop.models import ModelRegistry
-from relight.record.checkpoint.manifest import POSITION
+from relight.record.checkpoint.manifest import LOOPS, POSITION, is_of_unmodified
 from relight.record.checkpoint.shards import RankPart
 from relight.record.rank_info import RankInfo
 from relight.state.serialize.objects import NamedObject
@@ -24,15 +24,16 @@ def part_of(state: Sequence[NamedObject], rank_info: RankInfo | None, moment: st
     `moment` tells which parts belong together, and is the same on all ranks. Without one the position in the data
     serves: under Join, ranks at the same position have taken different numbers of steps.
     """
-    position = next((named.obj for named in state if named.name == POSITION), None)
+    positions = {named.name: named.obj for named in state if named.name in (POSITION, LOOPS)}
     sharded = any(is_split(weight) for named in state for weight in _parameters(named.obj))
     if sharded and rank_info is None:
         raise RecordError("the weights are sharded across ranks that were not started by `relight run` or torchrun.")
-    if rank_info is None or rank_info.size == 1 or not (sharded or position):
+    if rank_info is None or rank_info.size == 1 or not (sharded or positions):
         return None
-    if moment is None and position:
+    if moment is None and (position := positions.get(POSITION)):
         moment = ".".join(map(str, (*position["place"], position["pass"]["consumed"] if position["pass"] else "")))
-    return RankPart.of(rank_info, str(moment))
+    name, is_whole = f"{rank_info.attempt_name}-{moment}", is_of_unmodified(positions) and not sharded
+    return RankPart(name=name, rank=rank_info.rank, size=rank_info.size, first_has_weights=is_whole)
 
 
 def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> list[NamedObject]:

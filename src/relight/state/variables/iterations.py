@@ -44,6 +44,12 @@ def is_same_item(loop: ast.For, item: Any, mark: Mapping[str, Any]) -> bool:
     return found.keys() == mark["rough"].keys() and all(_is_close(found[name], mark["rough"][name]) for name in found)
 
 
+def counters_in(loop: ast.For, item: Any, mark: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of an exact mark for which the item has values of the same type."""
+    variables = bind(loop.target, item)
+    return {name: value for name, value in mark.get("exact", {}).items() if type(variables.get(name)) is type(value)}
+
+
 def bind(target: ast.expr, item: Any) -> dict[str, Any]:
     """Return the names that assigning the item to the target would set."""
     if isinstance(target, ast.Name):

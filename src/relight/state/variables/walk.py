@@ -2,6 +2,8 @@
 
 import argparse
 import ctypes
+import dis
+import functools
 import sys
 import types
 import weakref
@@ -16,26 +18,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from relight.record.loops import MODULE_LEVEL
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
 from relight.state.variables.values import MAPPINGS, NotData, Packer, SavedElsewhere, is_tensor, refill, token, unpack
+from relight.torch_utils.callsite import is_script_file
 from relight.torch_utils.module_compat import is_built
-from relight.torch_utils.modules import unwrap, unwrap_optimizer
+from relight.torch_utils.modules import named_modules_in, unwrap, unwrap_optimizer, wrapped_attribute
 from relight.torch_utils.variables import namespace_of, variables_of
 
 Path = tuple[Any, ...]  # a scope's name, a variable's, and then attributes' names and items' keys as tuples of one
+_OTHERS = "<others>"
 _MAX_NODES = 10_000
 _MAX_MEMBERS = 500
 _MAX_DEPTH = 10
 _MAX_BYTES = 256 << 20
 _MAX_BYTES_OF_NEW = 1 << 20  # In an object that training has made, anything larger is taken for data that it was given.
 _MAX_UNREAD_BYTES = 16 << 10
-_MODULES_OWN = frozenset(vars(nn.Module()))
 # Their objects mirror something outside the process, or hold data, and a resume makes them anew.
 _NOT_ENTERED = {
     *sys.stdlib_module_names - {"__main__"},
     *("torch", "numpy", "pandas", "PIL", "h5py", "datasets", "pyarrow", "matplotlib", "omegaconf", "hydra", "click"),
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "mlflow", "comet_ml", "neptune", "clearml", "relight"),
 }
+_FRAMEWORKS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.train", "transformers.integrations")
 _ENTERED = (argparse.Namespace, types.SimpleNamespace, nn.Module, DataLoader, Dataset, Sampler)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
@@ -59,11 +64,12 @@ class Hints:
 
 
 class Scopes:
-    """The variables of some frames, outermost first, and those of their modules."""
+    """The variables of some frames, outermost first, those of their modules, and any `others`."""
 
-    def __init__(self, frames: Sequence[types.FrameType]) -> None:
+    def __init__(self, frames: Sequence[types.FrameType], others: dict[str, Any] | None = None) -> None:
         self._globals = {str(frame.f_globals.get("__name__")): frame.f_globals for frame in frames}
-        self._frames = {str(at): frame for at, frame in enumerate(frames) if frame.f_code.co_name != "<module>"}
+        self._globals |= {_OTHERS: others} if others else {}
+        self._frames = {str(at): frame for at, frame in enumerate(frames) if frame.f_code.co_name != MODULE_LEVEL}
 
     def nodes(self) -> Iterator[Node]:
         for scope, names in self._globals.items():
@@ -223,18 +229,47 @@ def _members(obj: Any) -> Iterator[tuple[Hashable, Any]]:
         yield from (((key,), item) for key, item in list(obj.items()) if type(key) in (str, int))
     elif kind in (list, tuple) and len(obj) <= _MAX_MEMBERS:
         yield from (((index,), item) for index, item in enumerate(list(obj)))
+    elif _is_frameworks(kind) and not issubclass(kind, nn.Module):
+        return
     elif issubclass(kind, _ENTERED) or not (_package_of(kind) in _NOT_ENTERED or issubclass(kind, Optimizer)):
-        own = _MODULES_OWN if issubclass(kind, nn.Module) else ("_iterator",)
+        is_module = issubclass(kind, nn.Module) and is_built(obj)
+        is_wrapper = is_module and wrapped_attribute(obj)  # Its attributes mirror its reducer or its compiled code.
+        own = set(namespace_of(obj) if is_wrapper else _modules_own() if is_module else ["_iterator"])
+        own.update(*map(_assigned_by, filter(_is_frameworks, type.__getattribute__(kind, "__mro__"))))
         yield from ((name, item) for name, item in _attributes(obj).items() if type(name) is str and name not in own)
 
 
-def _attributes(obj: object) -> dict[str, Any]:
-    """Return the attributes, those in slots too, without running any of the object's code."""
+def _attributes(obj: Any) -> dict[str, Any]:
+    """Return the attributes, those in slots and the script's own layers too, without running the object's code."""
     found = dict.copy(namespace_of(obj))
     for name, slot in _slots(type(obj)).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(obj)
+    if issubclass(type(obj), nn.Module) and is_built(obj):
+        found |= {name: inner for name, inner in named_modules_in(obj) if name and _is_scripts(type(inner))}
     return found
+
+
+@functools.cache
+def _assigned_by(kind: type) -> frozenset[str]:
+    """Return the attributes that a framework's class assigns. Its callback saves what matters of them."""
+    codes = (each.__code__ for each in vars(kind).values() if type(each) is types.FunctionType)
+    return frozenset(op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
+
+
+def _is_frameworks(kind: type) -> bool:
+    return str(type.__getattribute__(kind, "__module__")).startswith(_FRAMEWORKS)
+
+
+@functools.cache
+def _modules_own() -> frozenset[str]:
+    return frozenset(vars(nn.Module()))
+
+
+def _is_scripts(kind: type) -> bool:
+    """Return whether the script defines this class. A library's layers keep their state in their state dicts."""
+    module = sys.modules.get(type.__getattribute__(kind, "__module__"))
+    return is_script_file(getattr(module, "__file__", None) or "<unknown>")
 
 
 def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:

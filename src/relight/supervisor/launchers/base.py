@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from relight.incidents.incident import Outcome
+from relight.record.checkpoint.manifest import resumable_step
 from relight.record.config import RunConfig
+from relight.record.events.reader import RunState
+from relight.record.folder import RunFolder
+from relight.supervisor.exit import CRASHES
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
 
@@ -25,3 +29,12 @@ class Launcher(Protocol):
 
     def run_attempt(self, config: RunConfig) -> Attempt:
         """Run the script to its end, and record and say whatever it could not itself."""
+
+
+def fault_of(folder: RunFolder, run_state: RunState) -> Fault:
+    """Return the facts about a failed training whose processes the supervisor has not watched itself."""
+    root = run_state.stops[0]
+    rank = run_state.group.ranks[root.rank] if run_state.group and root.rank is not None else None
+    crashed = bool(rank and rank.exit_code and -rank.exit_code in CRASHES and root.file is None)
+    batch, saved_step = rank.batch if rank else None, resumable_step(folder)
+    return Fault(incident=root, crashed=crashed, under_way=run_state.under_way, batch=batch, saved_step=saved_step)

@@ -9,17 +9,17 @@ from dataclasses import replace
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.checkpoint.manifest import remove_unfinished
-from relight.record.config import Program
+from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, run_state_if_readable, trainings_in
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.launchers import is_launchers_error
-from relight.record.places import OF_INNER_RUN, discard_snapshots
+from relight.record.places import OF_INNER_RUN, discard_if_finished
 from relight.report.report import Report
 from relight.report.trainings import closing_text
 from relight.supervisor.exit import classify_exit, explain_failed_launch
 from relight.supervisor.exit_status import ExitStatus
-from relight.supervisor.launchers.base import Attempt
+from relight.supervisor.launchers.base import Attempt, fault_of
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG
 from relight.util.console import say
 from relight.util.errors import RecordError
@@ -30,7 +30,7 @@ _STOPPING_WAIT_S = 600.0
 
 
 def conclude(
-    events: EventWriter, program: Program, status: ExitStatus, *, told_to_stop: bool, own: Attempt | None = None
+    events: EventWriter, config: RunConfig, status: ExitStatus, *, told_to_stop: bool, own: Attempt | None = None
 ) -> Attempt:
     """Wait for the followed trainings, record why the command has failed, say so, and return how it has ended.
 
@@ -45,7 +45,12 @@ def conclude(
     outcome = _outcome(states, of_command, is_stopping=is_stopping, has_exit_code=bool(exit_code))
     status.drain()
     stops = [stop for run_state in states for stop in run_state.stops]
-    if outcome == "failed" and exit_code and not (stops or own) and (found := _cause(root, program, status, states)):
+    if (
+        outcome == "failed"
+        and exit_code
+        and not (stops or own)
+        and (found := _cause(root, config.program, status, states))
+    ):
         events.incident(found)
     if outcome == "finished":
         for folder, run_state in zip(followed, states, strict=True):
@@ -61,7 +66,12 @@ def conclude(
         exit_code = EXIT_CODE_OF_A_HANG
     elif exit_code == -signal.SIGKILL and stops and stops[0].cause not in ("killed", "host-out-of-memory"):
         exit_code = 1  # The command's own process was a rank, and was ended because of another.
-    return replace(own, outcome=outcome) if own else Attempt(outcome, exit_code)
+    if own:
+        return replace(own, outcome=outcome)
+    # A command may do more than train, and so is started again only on request.
+    failed = [(folder, run_state) for folder, run_state in zip(followed, states, strict=True) if run_state.stops]
+    is_fault = config.resumes and outcome == "failed" and exit_code and failed
+    return Attempt(outcome, exit_code, fault_of(*failed[0]) if is_fault else None)
 
 
 def _wait_for_trainers(folders: Sequence[RunFolder], wait_s: float) -> None:
@@ -113,4 +123,4 @@ def _clear_away(folder: RunFolder, run_state: RunState) -> None:
                     os.kill(writer.pid, signal.SIGKILL)
             writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
         remove_unfinished(folder)
-        discard_snapshots(folder)
+        discard_if_finished(folder)

@@ -37,7 +37,7 @@ class SingleLauncher:
         own = None if is_launcher or config.program.is_command else self._attempt_of_trainer(config, status)
         if own and not trainings.has_followed:
             return own
-        return conclude(self._events, config.program, status, told_to_stop=self.spawner.told_to_stop, own=own)
+        return conclude(self._events, config, status, told_to_stop=self.spawner.told_to_stop, own=own)
 
     def _attempt_of_trainer(self, config: RunConfig, status: ExitStatus) -> Attempt:
         run_state = self._clean_up_after(status)

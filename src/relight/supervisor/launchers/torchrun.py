@@ -8,19 +8,18 @@ import time
 from dataclasses import dataclass
 
 from relight.incidents.incident import Outcome
-from relight.record.checkpoint.manifest import remove_unfinished, resumable_step
+from relight.record.checkpoint.manifest import remove_unfinished
 from relight.record.checkpoint.room import own_checkpoints
-from relight.record.config import Program, RunConfig
+from relight.record.config import RunConfig
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.rank_info import RankInfo
-from relight.report.text import ending_text, resume_advice
-from relight.report.trainings import last_saved_text
-from relight.supervisor.exit import CRASHES, classify_exit, explain_failed_launch
-from relight.supervisor.launchers.base import Attempt
+from relight.report.text import ending_text
+from relight.report.trainings import first_stops, last_saved_text
+from relight.supervisor.exit import classify_exit, explain_failed_launch
+from relight.supervisor.launchers.base import Attempt, fault_of
 from relight.supervisor.launchers.conclusion import conclude
-from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG, abort
 from relight.util.console import say
@@ -33,7 +32,6 @@ from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
 _FIRST_NODE_WAIT_S = 1800.0
 _POLL_S = 0.2
 _EXIT_WAIT_S = 60.0  # for a process or a node that has been told to stop
-_MAX_STOPS_SHOWN = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,32 +77,22 @@ class TorchrunLauncher:
         if outcome == "failed" and status.exit_code and not run_state.stops:
             events.incident(explain_failed_launch(status, run_state.steps))
             run_state = run_state_if_readable(events.folder)
-        self._say_ending(outcome, run_state, config.program, first.size)
+        self._say_ending(outcome, run_state, first.size)
         has_fault = outcome == "failed" and exit_code and run_state.stops
-        # A command may do more than train, and so is not started again.
-        own = Attempt(
-            outcome, exit_code, self._fault(run_state) if has_fault and not config.program.is_command else None
-        )
+        may_restart = config.resumes or not config.program.is_command  # A command may do more than train.
+        own = Attempt(outcome, exit_code, fault_of(events.folder, run_state) if has_fault and may_restart else None)
         if len(run_state.trainings.places) <= 1 and run_state.trainings.trainers:
             return own
         status = dataclasses.replace(status, exit_code=exit_code)
-        return conclude(events, config.program, status, told_to_stop=self.spawner.told_to_stop, own=own)
+        return conclude(events, config, status, told_to_stop=self.spawner.told_to_stop, own=own)
 
-    def _say_ending(self, outcome: Outcome, run_state: RunState, program: Program, ranks: int) -> None:
+    def _say_ending(self, outcome: Outcome, run_state: RunState, ranks: int) -> None:
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
         saved = last_saved_text(self._events.folder, run_state, checkpoint)
-        if outcome == "failed" and (stops := run_state.stops[:_MAX_STOPS_SHOWN]):
-            say("\n" + ending_text([stop for stop in stops if stop.step == stops[0].step], saved, ranks))
+        if outcome == "failed" and run_state.stops:
+            say("\n" + ending_text(first_stops(run_state), saved, ranks))
         elif outcome == "interrupted":
-            advice = resume_advice(program, self._events.folder) if run_state.resumable and checkpoint else ""
-            say("\n".join(filter(None, [f"relight: stopped at step {run_state.steps}", saved, advice])))
-
-    def _fault(self, run_state: RunState) -> Fault:
-        root = run_state.stops[0]
-        rank = run_state.group.ranks[root.rank] if run_state.group and root.rank is not None else None
-        crashed = bool(rank and rank.exit_code and -rank.exit_code in CRASHES and root.file is None)
-        batch, saved_step = rank.batch if rank else None, resumable_step(self._events.folder)
-        return Fault(incident=root, crashed=crashed, under_way=run_state.under_way, batch=batch, saved_step=saved_step)
+            say("\n".join(filter(None, [f"relight: stopped at step {run_state.steps}", saved])))
 
 
 def follow_first_node(config: RunConfig, nodes: Nodes) -> int:
