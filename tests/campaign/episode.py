@@ -32,7 +32,7 @@ _STEPS_APART = 14
 
 class Episode:
     def __init__(self, project, seed, kinds, layout, script, temporary):
-        """`layout` is "alone", "DDP" or "FSDP2", and `script` "Run" or "unmodified". `temporary` is the run's TMPDIR."""
+        """`layout` is "alone", "DDP" or "FSDP2", and `script` "Run" or "unmodified". `temporary` becomes TMPDIR."""
         self._script, self._temporary = script, temporary
         self.project, self.layout, self.seeded = project, layout, random.Random(seed)
         self.ranks = 1 if layout == "alone" else 2

@@ -223,7 +223,7 @@ def test_sigterm_to_the_command_saves_the_present_step(launch):
     report = launch.report()
     assert (report["status"], report["incidents"]) == ("interrupted", []), result.stderr
     assert report["checkpoint"]["step"] == report["steps"] >= 5
-    assert f"Saved: weights and optimizer as of step {report['steps']}" in result.stderr
+    assert f"To resume from step {report['steps']}: relight resume" in result.stderr
 
 
 @under(*LAUNCHERS)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from relight.guard.errors import BadBatchError
 from relight.record.events.reader import read_run_state
-from relight.runtime import first_signs
+from relight.runtime import unsaved_warning
 from support.protected import assert_same, state_of
 
 
@@ -158,7 +158,7 @@ def test_the_model_is_not_kept_alive(protect):
 
 
 def test_gradients_that_change_no_weights_are_no_training_and_that_is_said(protect, monkeypatch, capsys):
-    monkeypatch.setattr(first_signs, "_PATIENCE_S", 0)
+    monkeypatch.setattr(unsaved_warning, "_PATIENCE_S", 0)
     protected, model = protect(), nn.Linear(2, 1)
     for _ in range(6):
         model(torch.full((2,), torch.nan, requires_grad=True)).backward()
@@ -169,7 +169,7 @@ def test_gradients_that_change_no_weights_are_no_training_and_that_is_said(prote
 
 
 def test_a_long_accumulation_gets_no_warning(protect, monkeypatch, capsys):
-    monkeypatch.setattr(first_signs, "_PATIENCE_S", 0)
+    monkeypatch.setattr(unsaved_warning, "_PATIENCE_S", 0)
     protect()
     optimizer = torch.optim.SGD((model := nn.Linear(2, 1)).parameters())
     for _ in range(20):

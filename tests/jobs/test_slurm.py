@@ -87,6 +87,18 @@ def test_a_preempted_job_saves_and_goes_back_into_the_queue(jobs, project, slurm
     assert (status["status"], status["incidents"], status["checkpoint"]["step"]) == ("queued", [], status["steps"])
 
 
+def test_under_resume_an_unmodified_script_is_requeued_and_goes_on(jobs, project, slurm, uninterrupted):
+    script = TRAINING.replace("relight.Run(model=model, optimizer=optimizer)", "None").replace("run.epochs", "range")
+    script = script.replace("run.batches", "").replace("run.step", "0")
+    script = script.replace("sleep(crawling)", "sleep('SLURM_RESTART_COUNT' not in os.environ)")
+    job = jobs.submit("--on=slurm", "--gpus=0", "--resume", project.write(script))
+    jobs.wait_for_step(job, 3)
+    slurm.call("scontrol", "requeue", job)
+    status = jobs.wait_for_end(job, "finished")
+    assert (status["steps"], status["incidents"], status["requeues"]) == (240, [], 1)
+    assert (last_weights(log := jobs.log(job)), "resuming from step" in log) == (uninterrupted, True)
+
+
 def test_with_no_time_of_grace_the_requeue_does_not_wait_for_the_save(jobs, project, slurm):
     slow = f"import signal; signal.signal(15, signal.SIG_IGN)\n{textwrap.dedent(WAITING)}\nraise SystemExit(1)"
     job = jobs.submit("--on=slurm", "--partition=abrupt", "--sbatch=--nodelist=n1", project.write(slow), "saved")

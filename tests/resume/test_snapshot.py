@@ -190,11 +190,12 @@ def test_secrets_are_kept_out_of_the_recorded_arguments():
 
 def test_catching_up_shows_progress_and_notices_another_order(protect, monkeypatch, capfd):
     monkeypatch.setattr(loader_cursor, "_PROGRESS_EVERY_S", 0)
-    batches = protect().training.loop.batches
-    first = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[0, 1, 2, 3], num_workers=1), batches)
+    training = protect().training
+    parts = training.loop.batches, training.position.passes
+    first = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[0, 1, 2, 3], num_workers=1), *parts)
     first.open()
     assert [first.fetch().item() for _ in range(3)] == [0, 1, 2]
-    again = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[3, 2, 1, 0], num_workers=1), batches)
+    again = loader_cursor.LoaderCursor(DataLoader(range(8), sampler=[3, 2, 1, 0], num_workers=1), *parts)
     assert again.fast_forward(first.record()) == "the loader now gives its samples in another order"
     assert "catching up, batch 1 of 3" in capfd.readouterr().err
 

@@ -109,9 +109,9 @@ def test_what_cannot_be_saved_is_named_when_a_step_differs(project):
     killed(project, "noise = (number / 9 for number in range(99))\n" + script, 8)
     result = project.relight("resume")
     assert result.returncode == 0
-    assert "this resume is not exact: in step 6, the loss is" in result.stderr
+    assert "this resume is not exact: in step 5, the loss is" in result.stderr
     assert "noise" in result.stderr.partition("what was not saved:")[2]
-    assert project.report()["resumes"] == [{"step": 5, "check": "different"}]
+    assert project.report()["resumes"] == [{"step": 4, "check": "different"}]
 
 
 REFUSED = {
@@ -170,7 +170,7 @@ def test_loops_in_another_module_and_no_finished_sample_is_loaded(workers, proje
 def test_dir_alone_starts_anew_and_mentions_resume(project):
     killed(project, "endless", 8, "--dir=run", "--snapshot-every=4")
     assert (
-        "starting anew. To go on from step 5 instead, add --resume."
+        "starting anew. To go on from step 4 instead, add --resume."
         in project.relight("run", "--dir=run", "train.py").stderr
     )
     assert "holds a finished run" in project.relight("resume", "run").stderr
@@ -309,3 +309,10 @@ def test_on_an_accelerator(shape, accelerator, project):
     result = project.relight("run", *options, "train.py", device=accelerator, env={"KILL_AT": "12"})
     assert (result.returncode, result.stdout) == (0, expected), result.stderr
     assert project.report()["resumes"] == [{"step": 8, "check": "same"}]
+
+
+def test_the_loops_of_format_1_are_entered_in_a_project_that_has_moved(project):
+    shutil.copytree(CHECKOUT / "tests/fixtures/format-1-loops", project.path / "old")
+    shutil.copy(CHECKOUT / "tests/fixtures/unmodified.py", project.path)
+    result = project.relight("run", "--resume", "--dir=old", "unmodified.py")
+    assert (result.stdout, "resuming from step 8" in result.stderr) == (f"{[2.0] * 6} True\n", True), result.stderr

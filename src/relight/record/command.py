@@ -34,6 +34,7 @@ class Command:
     rank_info: RankInfo | None  # if a launcher has started that `relight run` as one of several
     supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
     resumes: bool = False
+    home: str = ""  # the working directory, to which the paths of the saved loops are relative
 
     @property
     def root(self) -> RunFolder:
@@ -55,6 +56,7 @@ class Command:
             hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
             rank_info=config.rank_info,
             resumes=config.resumes,
+            home=config.program.cwd or "",
             supervisor=ProcessId.current() if has_last_word else None,
         )
 
@@ -72,7 +74,7 @@ class Command:
             **lending_variables(),
             COMMAND_VARIABLE: json.dumps(dataclasses.asdict(self)),
             SITE_VARIABLE: str(SITE),
-            _LOOPS_VARIABLE: json.dumps(saved_stacks(self.root), default=vars) if self.resumes else "",
+            _LOOPS_VARIABLE: json.dumps(saved_stacks(self.root, self.home), default=vars) if self.resumes else "",
             "PYTHONPATH": os.pathsep.join([str(SITE), *others]),
         }
 

@@ -1,6 +1,8 @@
 """Finding the run and the checkpoints from which a script without a `Run` goes on."""
 
+import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, list_checkpoints
@@ -63,14 +65,14 @@ def why_no_position(root: RunFolder) -> str | None:
     return next((gap.why for gap in gaps if gap.what == RESUMING), None)
 
 
-def check_resumable(root: RunFolder) -> None:
+def check_resumable(root: RunFolder, home: str) -> None:
     """Raise RecordError, before anything has started, if there is training to lose and no way back to it."""
     points = resume_points(root)
     for saved in (saved for saved in points if saved.resumes_on_request):
         try:
             if is_ambiguous(root):
                 raise RecordError(_AMBIGUOUS)
-            Sources().match(frame_sites(saved.entries[LOOPS]) if LOOPS in saved.entries else [])
+            Sources().match(frame_sites(saved.entries[LOOPS], home) if LOOPS in saved.entries else [])
         except RecordError as problem:
             raise RecordError(refusal(saved, str(problem))) from None
     listings = [] if points else [list_checkpoints(folder) for folder in folders_of(root)]
@@ -82,20 +84,27 @@ def check_resumable(root: RunFolder) -> None:
         raise RecordError(f"cannot resume {display_path(root.path)}: {problems}.")
 
 
-def saved_stacks(root: RunFolder) -> list[list[FrameSite]]:
+def saved_stacks(root: RunFolder, home: str) -> list[list[FrameSite]]:
     """Return every stack of open loops that a process under the command may have to get back into."""
     stacks: list[list[FrameSite]] = []
     checkpoints = (saved for folder in folders_of(root) for saved in list_checkpoints(folder)[0])
     for saved in (saved for saved in checkpoints if LOOPS in saved.entries):
         for rank in range(min(saved.ranks, _MAX_RANKS_READ)):
             with suppress(RecordError):
-                stacks += [] if (sites := frame_sites(saved.entry_of_rank(LOOPS, rank))) in stacks else [sites]
+                stacks += [] if (sites := frame_sites(saved.entry_of_rank(LOOPS, rank), home)) in stacks else [sites]
     return stacks
 
 
-def frame_sites(entry: ManifestEntry) -> list[FrameSite]:
+def frame_sites(entry: ManifestEntry, home: str) -> list[FrameSite]:
+    """Return the saved frames. Files that lay in the command's working directory are now looked for in `home`."""
     try:
-        return from_json(list[FrameSite], entry.state["frames"])
+        sites, old = from_json(list[FrameSite], entry.state["frames"]), Path(entry.state["home"])
+        moved = {
+            site.file: str(home / file.relative_to(old))
+            for site in sites
+            if (file := Path(site.file)).is_relative_to(old)
+        }
+        return [replace(site, file=new) if os.path.exists(new := moved.get(site.file, "")) else site for site in sites]
     except (KeyError, TypeError) as error:
         raise RecordError("its record of the script's loops cannot be read") from error
 

@@ -23,7 +23,7 @@ def rewrite_saved_loops() -> None:
     from relight.runtime.rewriting import RewrittenLoops
 
     if command := Command.inherited():
-        RewrittenLoops(saved_stacks(command.root)).install()
+        RewrittenLoops(saved_stacks(command.root, command.home)).install()
 
 
 def _follow(_torch: ModuleType) -> None:

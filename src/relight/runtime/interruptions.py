@@ -24,11 +24,12 @@ class Interruptions(LoopListener):
 
     def __init__(self, state: DiscoveredState, memory: SharedMemory, put_off: Callable[[], bool]) -> None:
         self._state, self._memory, self._put_off = state, memory, put_off
-        self._signals_seen = 0
+        self._signals_seen, self._is_raised_by_script = 0, False
 
     def install(self, undo: ExitStack) -> None:
         self._log_signals(undo)
         Patch.ASYNCIO_SIGNAL.install(undo, self._around_asyncio_signal)
+        Patch.RAISE_SIGNAL.install(undo, self._around_raise_signal)
         # The name is patched too: asyncio and others compare it with the handler, to see if the script has its own.
         default = signal.default_int_handler
         Patch.INTERRUPT.install(undo, contained(self._around_interrupt, "Holding on to the model after Ctrl-C"))
@@ -66,9 +67,17 @@ class Interruptions(LoopListener):
         self._memory.note_signal(number)
         original(event_loop, number)
 
+    def _around_raise_signal(self, original: Function, number: int, /) -> None:
+        self._is_raised_by_script = True
+        try:
+            original(number)
+        finally:
+            self._is_raised_by_script = False
+
     def _around_interrupt(self, original: Function, *args: Any) -> None:
-        # A handler of the script's own that calls this one counts on the exception.
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler or not self._put_off():
+        # A script that raises the signal, or whose own handler calls this one, counts on the exception.
+        is_expected = self._is_raised_by_script or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        if is_expected or not self._put_off():
             self._state.hold()
             original(*args)
 

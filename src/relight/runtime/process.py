@@ -65,7 +65,7 @@ class ProtectedProcess:
         self.hooks = ExitStack()  # undone in a forked child, and when a notebook unloads relight
         self.memory = SharedMemory(config.shared_memory) if config.shared_memory else SharedMemory.create()
         self.memory.set_inheritable(False)
-        self._keeps_position = command is not None and not config.replay_of  # Only `relight run` can start it again.
+        self._home = command.home if command and not config.replay_of else None  # See `ScriptPosition`.
         self._pid, self._awaits_torch = os.getpid(), False
         self._writer = WriterProcess(events, self.memory)
         self._stack_server = None if config.stack_socket is None else StackServer(config.stack_socket, self._abort)
@@ -99,7 +99,7 @@ class ProtectedProcess:
         _watch_forks()
         if self.placement or self.events.rank_info:  # Any process under a command may become a rank.
             self.hooks.callback(when_imported("torch", switch_on_flight_recorder))
-        if self._keeps_position:
+        if self._home is not None:
             add_callbacks(self.hooks)
         self.hooks.callback(rewritten_loops().let_go)
         if at_import:
@@ -272,7 +272,7 @@ class ProtectedProcess:
                 self._writer,
                 self.stop_now,
                 self.take_place,
-                keeps_position=self._keeps_position,
+                self._home,
             )
             if not self.placement:  # Under a command none was missed, and a search would make a fork copy its heap.
                 self.training.find_earlier_optimizers()

@@ -50,7 +50,7 @@ class Reentry(LoopListener):
             raise RecordError("not every rank sees its checkpoint")
         self._training, self._events, self._refuse, self._on_arrival = training, events, refuse, on_arrival
         self._source, self._notes = CheckpointReader.of_checkpoint(checkpoint), checkpoint.notes
-        self._sites = frame_sites(self._source.entries[LOOPS])
+        self._sites = frame_sites(self._source.entries[LOOPS], training.position.home or "")
         self._loops = loops.match(self._sites)
         self._saved = self._source.state(LOOPS)
         self._level = 0  # of the next loop to enter

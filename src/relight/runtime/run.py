@@ -128,7 +128,6 @@ class Run:
             raise RuntimeError("this relight.Run has ended: a newer one has replaced it, or relight was unloaded.")
         self._training.threads.claim(as_main=True)
         self._checkpointer.declare(self._state)
-        self._training.position.follows_passes = True
         self._training.stop.run_is_training = self._is_training
 
     def backward(

@@ -53,7 +53,8 @@ Act = Callable[[], object]
 class ScriptPosition(LoopListener):
     """Puts a snapshot or a stop off until the top of an iteration, and adds the script's place to what is saved."""
 
-    def __init__(self, loop: LoopTracker, gate: Gate, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, loop: LoopTracker, gate: Gate, home: str | None, has_run: Callable[[], object]) -> None:
+        self.home = home  # the working directory of the `relight run` that could start the script again, if one could
         self.passes, self.stack = OpenPasses(loop), Stack()
         self.variables: ChangedVariables | None = None
         self._settings: WeakMap[object, Any] = WeakMap()  # as the script has made them
@@ -61,13 +62,12 @@ class ScriptPosition(LoopListener):
         self.fetches_in_body = False  # whether the latest batch was taken by `next`, and not by a `for`
         self.fetching: LoaderIterator | None = None
         self.why_no_callback: str | None = None  # in a framework's loop
-        self.follows_passes = False  # also where the position is not wanted, since a `Run` keeps it
         self.buckets = DdpBucketOrder(loop.models)
         self.before_open: Callable[[], None] = lambda: None
         self.obstacle: str | None = None  # why the latest attempt has found no position, until one has
         self._outermost: set[Loop] = set()  # of the positions so far
         self._handlers: list[ast.AST] | None = None
-        self._loop, self._gate, self._is_wanted = loop, gate, is_wanted
+        self._loop, self._gate, self._has_run = loop, gate, has_run
         self._trace: HeadTrace | None = None
         self._waiting: dict[Act, bool] = {}  # each with whether it is of use only with a place
         self._here: tuple[list[Level], list[dict[str, Any]]] | None = None
@@ -77,7 +77,7 @@ class ScriptPosition(LoopListener):
 
     @property
     def is_kept(self) -> bool:
-        return self._is_wanted()
+        return self.home is not None and not self._has_run()
 
     @property
     def is_step_driven(self) -> bool:
@@ -93,7 +93,7 @@ class ScriptPosition(LoopListener):
         """If the script is inside a loop that has had a position, return a test of whether it still is."""
         with suppress(NoPosition):
             for level in [level for level in self.stack.levels() if level.loops][:1]:
-                if self._is_wanted() and level.loops[0][0] in self._outermost:
+                if self.is_kept and level.loops[0][0] in self._outermost:
                     return functools.partial(is_still_in, level.frame, level.loops[0][0])
         return None
 
@@ -105,7 +105,7 @@ class ScriptPosition(LoopListener):
         return self._handlers == self.stack.interrupt_handlers()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
-        if self._is_wanted() and not isinstance(optimizer, HandUpdate):
+        if self.is_kept and not isinstance(optimizer, HandUpdate):
             self._settings[optimizer] = plain_settings(optimizer)
 
     def first_settings(self, objects: Mapping[str, Any]) -> Settings:
@@ -117,7 +117,7 @@ class ScriptPosition(LoopListener):
         return {name: self._settings[each] for name, each in known.items() if each in self._settings}
 
     def on_any_backward(self) -> None:
-        if self.variables is None and self._is_wanted():
+        if self.variables is None and self.is_kept:
             self.variables, self._is_in_generator = ChangedVariables(Scopes(own_frames())), is_in_generator()
             self.buckets.record()
         if self._trace and not self._trace.is_waiting:
@@ -130,7 +130,7 @@ class ScriptPosition(LoopListener):
             self._act()
 
     def around_open(self, original: Callable[[Any], LoaderIterator], loader: Any) -> LoaderIterator:
-        if threading.get_ident() != self._loop.thread or not (self.follows_passes or self._is_wanted()):
+        if threading.get_ident() != self._loop.thread or not (self.is_kept or self._has_run()):
             return original(loader)
         self.before_open()
         return self.passes.around_open(original, loader)
@@ -179,7 +179,7 @@ class ScriptPosition(LoopListener):
 
     def _levels(self) -> list[Level]:
         """Return the running frames, or none if no position can be had from them."""
-        if not (self.variables and self._loop.step and self._is_wanted()):
+        if not (self.variables and self._loop.step and self.is_kept):
             return []
         try:
             levels = self.stack.levels()
@@ -267,6 +267,7 @@ class ScriptPosition(LoopListener):
         variables = record_variables(self.variables, Scopes([level.frame for level in levels]), state, _hints(levels))
         return {
             "frames": list(map(dataclasses.asdict, sites)),
+            "home": self.home,
             "marks": marks,
             "variables": variables,
             "passes": self.passes.record(),

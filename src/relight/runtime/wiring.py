@@ -59,8 +59,7 @@ class Training:
         writer: WriterProcess,
         stop_now: Callable[[int], None],
         on_training: Callable[[], None],
-        *,
-        keeps_position: bool,
+        home: str | None,
     ) -> None:
         self._undo, self._main_thread = ExitStack(), threading.main_thread().ident
         self._reporter = reporter
@@ -75,7 +74,7 @@ class Training:
         self.framework_trainings = itertools.count(1)  # numbers the calls of `fit` and `train`
         self.resume_check = ResumeCheck(events)
         self.monitor.on_row = self.resume_check.compare
-        self.position = position = ScriptPosition(loop, gate, lambda: keeps_position and not self.checkpointer.declared)
+        self.position = position = ScriptPosition(loop, gate, home, lambda: self.checkpointer.declared)
         self.checkpointer: Checkpointer = Checkpointer(
             loop, self.history, gate.weights, events, memory, writer, config, position
         )

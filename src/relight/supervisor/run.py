@@ -56,7 +56,7 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
         if RunFolder(folder).header.exists() and not rank_info:
             refuse_if_taken(folder, run_state := run_state_if_readable(run_folder := RunFolder.open(folder)))
             wait_for_writers(run_folder, run_state)
-            check_resumable(run_folder)
+            check_resumable(run_folder, config.program.cwd or "")
     elif folder and resumes_on_request(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
         step = resume_points(RunFolder(folder))[0].step
         say(f"relight: starting anew. To go on from step {step} instead, add --resume.")
@@ -142,7 +142,7 @@ class Supervisor:
 
     def _can_resume(self) -> bool:
         with suppress(RecordError):
-            check_resumable(self._events.folder)
+            check_resumable(self._events.folder, self._config.program.cwd or "")
             return True
         return False
 

@@ -46,6 +46,7 @@ class Patch(enum.Enum):
         "Following the Trainer's micro-batches",
     )
     INTERRUPT = "signal:default_int_handler", None
+    RAISE_SIGNAL = "signal:raise_signal", None
     WAKEUP_FD = "signal:set_wakeup_fd", None
     ASYNCIO_SIGNAL = (
         "asyncio.unix_events:_UnixSelectorEventLoop._handle_signal",

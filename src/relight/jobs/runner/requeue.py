@@ -19,8 +19,8 @@ from relight.util.files import display_path
 _MAX_FRUITLESS_STARTS = 2
 _NO_PROGRESS = f"It is not requeued, since {_MAX_FRUITLESS_STARTS} starts in a row ended with no new checkpoint."
 _NO_RERUN = (
-    "It is not started again: with no relight.Run the script would begin anew, and might overwrite its own files. "
-    "If it resumes by itself, submit it with --sbatch=--requeue."
+    "It is not started again: without --resume or a relight.Run the script would begin anew, and might overwrite its "
+    "own files. If it resumes by itself, submit it with --sbatch=--requeue."
 )
 
 
