@@ -151,3 +151,12 @@ def test_a_loop_that_the_callback_does_not_know_is_left_alone_and_named(project)
     first = run(project, project.write(HEAD + script), KILL_AT="7")
     assert "It cannot be resumed, since its training_step takes `dataloader_iter`." in first.stderr
     assert project.report()["checkpoint"]["step"] == 4
+
+
+@either
+def test_the_model_is_freed_after_its_training(fit, project):
+    project.write(
+        HEAD + "import gc, weakref\nfit(net := Net())\nleft, net = weakref.ref(net), None\ngc.collect()\nprint(left())"
+    )
+    plain = project.python("train.py", fit, env=WITH_SUPPORT).stdout.splitlines()[-1]
+    assert run(project, "train.py", fit).stdout.splitlines()[-1] == plain == "None"

@@ -70,7 +70,7 @@ class Run:
                 "themselves. Put `relight run` in front of the command."
             )
         training.threads.current().by_hand.take_back_steps()
-        self._state = DeclaredState(declared, self._at_finish, self._loop, training.history)
+        self._state = DeclaredState(declared, self._at_finish, self._is_training, self._loop, training.history)
         self._settings = settings_of(self._objects)  # as the script has set them at the run's first start
         self._position = DataPosition(list(filter(is_generator, self._objects.values())))
         models = [obj for obj in self._objects.values() if isinstance(obj, nn.Module)]
@@ -128,7 +128,6 @@ class Run:
             raise RuntimeError("this relight.Run has ended: a newer one has replaced it, or relight was unloaded.")
         self._training.threads.claim(as_main=True)
         self._checkpointer.declare(self._state)
-        self._training.stop.run_is_training = self._is_training
 
     def backward(
         self, compute_loss: Callable[..., Tensor], /, *batch: Any, weight: Weight = None, scaler: Any = None
@@ -260,7 +259,6 @@ class Run:
         raise SystemExit(128 + number)
 
     def _is_training(self) -> bool:
-        """Return whether another batch boundary is to be expected."""
         return (self._in_pass or self._in_epochs) and not self._position.resuming
 
     def _begin(self) -> None:

@@ -105,6 +105,7 @@ class ScriptPosition(LoopListener):
         return self._handlers == self.stack.interrupt_handlers()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
+        self.buckets.start_anew()
         if self.is_kept and not isinstance(optimizer, HandUpdate):
             self._settings[optimizer] = plain_settings(optimizer)
 
@@ -119,7 +120,8 @@ class ScriptPosition(LoopListener):
     def on_any_backward(self) -> None:
         if self.variables is None and self.is_kept:
             self.variables, self._is_in_generator = ChangedVariables(Scopes(own_frames())), is_in_generator()
-            self.buckets.record()
+        if self.home is not None:
+            self.buckets.follow()
         if self._trace and not self._trace.is_waiting:
             self._trace = None
             release_traced_variables()

@@ -29,14 +29,15 @@ class StopPoints(LoopListener):
         self._loop, self._checkpointer, self._stop_now = loop, checkpointer, stop_now
         self._position, self._frozen = position, False
         self._explore_until = 0
-        self.run_is_training: Callable[[], bool] = lambda: False
 
     def put_off_interrupt(self) -> bool:
         """Have Ctrl-C wait for the top of the next iteration, and return whether it does.
 
         It does not outside the training loop, nor where another `except` would catch it there than here.
         """
-        is_training = self.run_is_training if self._checkpointer.declared else self._position.training_loop()
+        is_training = (
+            declared.is_training if (declared := self._checkpointer.declared) else self._position.training_loop()
+        )
         if self.request.number or not (is_training and is_training() and self._position.has_same_handlers()):
             self.request.serve_interrupt()
             return False

@@ -61,10 +61,16 @@ class DeclaredState:
     automatic = False
 
     def __init__(
-        self, objects: list[NamedObject], at_finish: Callable[[], None], loop: LoopTracker, history: TrainingHistory
+        self,
+        objects: list[NamedObject],
+        at_finish: Callable[[], None],
+        is_training: Callable[[], bool],
+        loop: LoopTracker,
+        history: TrainingHistory,
     ) -> None:
         self.objects, self._variables = objects, {named.variable for named in objects}
         self.at_finish = at_finish  # for when the script has ended well
+        self.is_training = is_training  # whether another batch boundary is to be expected
         self._loop, self._history, self._search = loop, history, _RepeatedSearch(loop, history)
         self.is_scripts = True  # False if relight has declared it, for a framework
         self.open_loops = 0  # those of the `Run` that have begun and not run to their end

@@ -73,7 +73,7 @@ def stop_servers():
 
 
 def _needs_no_torch(words):
-    return os.path.basename(words[0]) == "relight" and words[1:2] not in (["run"], ["replay"], ["job"])
+    return os.path.basename(words[0]) == "relight" and words[1:2] not in (["run"], ["resume"], ["replay"], ["job"])
 
 
 class _Server:
