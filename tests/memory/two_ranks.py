@@ -83,7 +83,8 @@ def outcome(name, rank, fails_in, noted=1, sharded=False, **options):
     options["sharded"] = sharded and init_device_mesh("cpu", (2,))
     protected = Protected(Path(f"{name}-{rank}"), "stop", None)
     training = protected.training
-    training.checkpointer.declare(DeclaredState([], lambda: None, training.loop, training.history))  # No snapshots.
+    # No snapshots.
+    training.checkpointer.declare(DeclaredState([], lambda: None, lambda: True, training.loop, training.history))
     if rank == 1:
         write_microbatch_hint(protected.folder, rank, noted)
     expected = train(protected, None, **options)

@@ -77,7 +77,7 @@ def test_what_training_changes_and_run_was_not_given_is_named_once(protect, capf
     given = {"model": model, "optimizer": optimizer, "ema": Average(ema)}
     declared = [NamedObject(name, obj) for name, obj in given.items() if name != left_out]
     protected.training.checkpointer.declare(
-        DeclaredState(declared, lambda: None, protected.training.loop, protected.training.history)
+        DeclaredState(declared, lambda: None, lambda: True, protected.training.loop, protected.training.history)
     )
     for step, x in enumerate(torch.randn(16, 3)):
         (model(x) - teacher(x).detach() + 1).square().sum().backward()

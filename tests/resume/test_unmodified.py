@@ -238,6 +238,7 @@ LOOPS_OVER_LOADERS = {
     "counted on": "for number, (x, y) in zip(range(done, 99), loader):",
     "outer loop": "for x, y in loader:\n      for again in range(2):",
     "two alike": "for (x, _), (_, y) in zip(loader, other):",
+    "opened before": "for number in range(6):\n        x, y = next(batches)",
     "held back": "for x, y in ahead(loader):",
     "own sampler": "for x, y in DataLoader(loader.dataset, 4, sampler=Backwards(), num_workers=loader.num_workers):",
 }
@@ -259,6 +260,8 @@ class Backwards:
 model, done = net(), 0
 optimizer = torch.optim.Adam(model.parameters())
 loader, other = (DataLoader(Augmented(), 4, True, num_workers={workers}) for _ in range(2))
+longer = torch.utils.data.ConcatDataset([loader.dataset] * 3)
+batches = iter(DataLoader(longer, 4, True, generator=torch.Generator().manual_seed(1)))
 for epoch in range(3):
     {LOOPS_OVER_LOADERS[loop]}
         tick()

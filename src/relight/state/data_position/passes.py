@@ -224,8 +224,11 @@ class OpenPasses:
             self._last_dropped = loader_compat.drop_request(iterator)
         if (opened := self._passes.get(iterator)) and not loader_compat.has_workers(iterator):
             if opened.wanted and "first" in opened.start:
-                rng.set_global_randomness(opened.start["first"])
-            opened.start["first"] = rng.host_randomness()
+                _set_states(opened.start["first"], opened.generators, opened.start.get("first_parts", ()))
+            opened.start["first"], opened.start["first_parts"] = (
+                rng.host_randomness(),
+                list(map(state_of, opened.generators)),
+            )
 
     def _open_passes(self, samplers: Container[int] | None) -> Iterator[tuple[LoaderIterator, _Pass]]:
         for iterator, opened in list(self._passes.items()):
