@@ -35,8 +35,10 @@ odd: $(READY)
 	$(BIN)/python -m compileall -q src
 	SCRIPTS=$(SCRIPTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/odd
 
-benchmark: $(READY)
+benchmark: $(READY) $(CUDA_VENV)/.ready
 	$(BIN)/python benchmarks/overhead.py
+	CUDA_HOST_VALUES=0 PYTHONPATH=tests:src $(CUDA_VENV)/bin/python -m support.cuda_host \
+		benchmarks/overhead.py --device cuda --models GPT2 GraphNet --least-step-ms 0
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/whole_runs.py
 	$(BIN)/python benchmarks/resume.py

@@ -1,6 +1,6 @@
 """What `relight run`, with its defaults, costs a healthy training step, as a ratio to the same script under python.
 
-    python benchmarks/overhead.py [--device cuda] [--models NAME ...] [--scales 1 2] [--launches 5] [--turns 30]
+    python benchmarks/overhead.py [--device cuda] [--models NAME ...] [--scales 1] [--launches 3] [--turns 20]
 
 Both processes are alive at once and take turns, so that they see the same machine. They are launched several times,
 because a process's speed depends on where its memory happens to lie. `--control` sets python against python.
@@ -24,6 +24,7 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).resolve().with_name("workloads.py")
 PLAIN, PROTECTED = [sys.executable], [sys.executable, "-m", "relight", "run"]
+STRETCHED = ("Transformer", "ConvNet", "GraphNet", "Compiled")  # The others have a size of their own.
 TURN_S = 0.25
 WARM_UP_STEPS = 8
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
@@ -31,7 +32,7 @@ STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 
 @contextlib.contextmanager
 def training(command, *arguments):
-    """Yields a function that trains so many steps, and returns their seconds."""
+    """Yields a function that trains so many steps, and returns their seconds. It notes their syncs."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | STEADY_HEAP}
     with tempfile.TemporaryDirectory() as folder:
         options = ["--dir", f"{folder}/run"] if command is PROTECTED else []
@@ -39,20 +40,21 @@ def training(command, *arguments):
 
             def train(steps):
                 print(steps, file=process.stdin, flush=True)
-                return float(process.stdout.readline())
+                seconds, train.syncs = map(float, process.stdout.readline().split())
+                return seconds
 
             yield train
 
 
 def launch(other, turns, *arguments):
-    """Seconds a step in each turn: under python, and under `other`."""
+    """Seconds a step in each turn: under python, and under `other`. Then the syncs that `other` adds to a step."""
     with training(PLAIN, *arguments) as plain, training(other, *arguments) as protected:
         protected(WARM_UP_STEPS)
         plain(WARM_UP_STEPS)
         steps = max(1, round(TURN_S * 2 / plain(2)))
         orders = ((plain, protected), (protected, plain))
         times = [{train: train(steps) / steps for train in orders[turn % 2]} for turn in range(turns)]
-        return [(each[plain], each[protected]) for each in times]
+        return [(each[plain], each[protected]) for each in times], (protected.syncs - plain.syncs) / steps
 
 
 def stretch_for(least_step_s, *arguments):
@@ -74,26 +76,30 @@ def ratio(times):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--models", nargs="+", default=["Transformer", "ConvNet", "GraphNet"])
-    parser.add_argument("--scales", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--models", nargs="+", default=[*STRETCHED, "MLP", "SlowLoader"])
+    parser.add_argument("--scales", type=int, nargs="+", default=[1])
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--least-step-ms", type=float, default=30)
     parser.add_argument("--control", action="store_true")
     args = parser.parse_args()
     other = PLAIN if args.control else PROTECTED
-    print("| Model | Scale | Plain step | Ratio: median launch | Range of launches | Quartiles of turns |")
-    print("|---|---|---|---|---|---|")
+    counts_syncs = "CUDA_HOST" in os.environ
+    heads = "| Model | Scale | Plain step | Ratio: median launch | Range of launches | Quartiles of turns |"
+    print(heads + " Added syncs |" * counts_syncs + "\n" + "|---" * (6 + counts_syncs) + "|")
     for model in args.models:
         for scale in args.scales:
             workload = model, scale, args.device
-            stretch = stretch_for(args.least_step_ms / 1e3, *workload)
-            launches = [launch(other, args.turns, *workload, stretch) for _ in range(args.launches)]
+            is_stretched = args.least_step_ms and model in STRETCHED
+            stretch = stretch_for(args.least_step_ms / 1e3, *workload) if is_stretched else 1
+            results = [launch(other, args.turns, *workload, stretch) for _ in range(args.launches)]
+            launches, syncs = zip(*results, strict=True)
             ratios, turns = sorted(map(ratio, launches)), [turn for each in launches for turn in each]
             low, _, high = statistics.quantiles(protected / plain for plain, protected in turns)
             print(
-                f"| {model} | {scale} | {statistics.median(plain for plain, _ in turns) * 1e3:.0f} ms "
-                f"| {statistics.median(ratios):.3f} | {ratios[0]:.3f} to {ratios[-1]:.3f} | {low:.3f} to {high:.3f} |",
+                f"| {model} | {scale} | {statistics.median(plain for plain, _ in turns) * 1e3:.3g} ms "
+                f"| {statistics.median(ratios):.3f} | {ratios[0]:.3f} to {ratios[-1]:.3f} | {low:.3f} to {high:.3f} |"
+                + (f" {statistics.median(syncs):.1f} |" if counts_syncs else ""),
                 flush=True,
             )
 

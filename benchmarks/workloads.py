@@ -2,10 +2,11 @@
 
     python benchmarks/workloads.py MODEL SCALE DEVICE [STRETCH]
 
-For each number on standard input it trains that many steps, and prints the seconds that they took. STRETCH
-multiplies the size of the batch.
+For each number on standard input it trains that many steps, and prints the seconds that they took and, over
+the CUDA stand-in, their syncs. STRETCH multiplies the size of the batch.
 """
 
+import ctypes
 import itertools
 import math
 import sys
@@ -14,7 +15,7 @@ import time
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 
 class Transformer(nn.Module):
@@ -74,7 +75,54 @@ class Tiny(nn.Module):
         return F.cross_entropy(self.table(ids), ids)
 
 
-MODELS = {kind.__name__: kind for kind in (Transformer, ConvNet, GraphNet, Tiny)}
+class Compiled(Transformer):
+    def __init__(self, scale, stretch=1):
+        super().__init__(scale, stretch)
+        self.compile(fullgraph=True)
+
+
+class MLP(nn.Module):
+    """A step of under a millisecond, whose loader shuffles and collates."""
+
+    def __init__(self, _scale, _stretch=1):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.data = TensorDataset(torch.randn(4096, 64), torch.randint(10, (4096,)))
+
+    def loader(self):
+        return DataLoader(self.data, 32, sampler=RandomSampler(self.data, True, 10**8))
+
+    def forward(self, features, labels):
+        return F.cross_entropy(self.layers(features), labels)
+
+
+class SlowLoader(ConvNet):
+    """Two workers take 80 ms for each batch, so the training waits for them."""
+
+    def loader(self):
+        return DataLoader([self.batch] * 1_000_000, None, num_workers=2, collate_fn=self.slowly)
+
+    @staticmethod
+    def slowly(batch):
+        time.sleep(0.08)
+        return batch
+
+
+class GPT2(nn.Module):
+    """Narrow, with the usual 12 layers: as many launches as the real one."""
+
+    def __init__(self, _scale, _stretch=1):
+        import transformers
+
+        super().__init__()
+        self.inner = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=64, n_head=4))
+        self.batch = [torch.randint(2000, (4, 64))]
+
+    def forward(self, ids):
+        return self.inner(ids, labels=ids).loss
+
+
+MODELS = {kind.__name__: kind for kind in (Transformer, ConvNet, GraphNet, Tiny, Compiled, MLP, SlowLoader, GPT2)}
 
 
 def turns():
@@ -92,17 +140,18 @@ def turns():
 def main(name, scale, device, stretch=1):
     torch.manual_seed(0)
     model = MODELS[name](int(scale), float(stretch)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = iter(DataLoader([model.batch] * 1_000_000, batch_size=None))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=device == "cuda" or None)
+    batches = iter(model.loader() if hasattr(model, "loader") else DataLoader([model.batch] * 1_000_000, None))
+    count = getattr(ctypes.CDLL(None), "host_count", lambda _: 0)  # The stand-in's counter 0 is that of the syncs.
     for steps in turns():
-        started = time.perf_counter()
+        started, syncs = time.perf_counter(), count(0)
         for batch in itertools.islice(batches, steps):
             model(*(each.to(device, non_blocking=True) for each in batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
         if device != "cpu":
             torch.accelerator.synchronize()
-        print(time.perf_counter() - started, flush=True)
+        print(time.perf_counter() - started, count(0) - syncs, flush=True)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ TESTS = ["cuda", "resume", "guard", "run", "state/test_rescue.py", "memory", "fr
 OVERHEAD = "benchmarks/overhead.py --device cuda --scales 8 --launches 1"
 BENCHMARKS = [
     "benchmarks/snapshot.py --device cuda --megabytes 500 --rounds 3",
-    *(f"{OVERHEAD} --models {model}" for model in ("Transformer", "ConvNet", "GraphNet")),
+    *(f"{OVERHEAD} --models {model}" for model in ("Transformer", "ConvNet", "GraphNet", "Compiled")),
     f"{OVERHEAD} --models Tiny --least-step-ms 0",
 ]
 # Both programs, at sizes for the stand-in, whose times mean nothing.

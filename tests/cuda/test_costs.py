@@ -49,14 +49,14 @@ def counted_in_a_step(**options):
 
 @pytest.mark.stand_in
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {"fused": True, "scaled": True}], ids=str)
-def test_a_step_takes_one_more_sync_and_a_few_launches_however_deep_the_model(options, protect):
+def test_a_step_takes_at_most_one_more_sync_and_a_few_launches_however_deep_the_model(options, protect):
     plain = [counted_in_a_step(model=language_model(layers=layers), **options) for layers in (1, 8)]
     protect(snapshot_every=1000)
     protected = [counted_in_a_step(model=language_model(layers=layers), **options) for layers in (1, 8)]
     shallow, deep = [(ours[0] - theirs[0], ours[1] - theirs[1]) for ours, theirs in zip(protected, plain, strict=True)]
     print("added syncs and launches:", deep)
     assert shallow == deep
-    assert deep[0] == 1
+    assert deep[0] == ("fused" not in options)
     assert deep[1] <= 30
 
 
@@ -64,6 +64,7 @@ def test_a_step_takes_one_more_sync_and_a_few_launches_however_deep_the_model(op
 def test_a_snapshot_takes_no_sync_and_no_launch(protect):
     counts = []
     for every in (1000, 1):
+        gc.collect()  # Beside an earlier optimizer, the gate would wait.
         protect(snapshot_every=every)
         counts.append(counted_in_a_step(model=language_model(), fused=True))
     assert counts[0] == counts[1]

@@ -48,6 +48,28 @@ def test_compiled_models_train_as_under_python(project, write):
     assert project.report()["steps"] == 16
 
 
+@pytest.mark.slow
+@pytest.mark.cold
+def test_the_guard_answers_from_inside_a_compiled_cuda_graph(project, write):
+    script = write("""
+        from torch._inductor import config, cudagraph_trees
+        config.use_post_grad_passes = True  # The stand-in turns them off.
+        model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 1)).cuda()
+        optimizer, compiled = torch.optim.SGD(model.parameters(), 0.1), torch.compile(model, mode="reduce-overhead")
+        for ids in DataLoader(torch.tensor([*range(10), 3, 12, 4, 5]), 2):
+            torch.compiler.cudagraph_mark_step_begin()
+            compiled(ids.cuda()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert list(cudagraph_trees.get_manager(0).get_roots())
+    """)
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(project.path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    result = project.relight("run", "--on-bad-batch=skip", script, env=cache)
+    assert result.returncode == 0, result.stderr
+    found = [[each[name] for name in ("step", "op", "value", "samples")] for each in project.report()["incidents"]]
+    assert found == [[5, "embedding", 12, [11]]]
+
+
 class Graphed:
     """A training whose passes and whose update are each run directly or in the graph of that name."""
 

@@ -141,3 +141,24 @@ def test_a_bad_index_on_one_of_two_gpus_is_named(spread, project, write):
     report = project.report()
     assert "body.0, an Embedding(9, 4), got index 9" in result.stderr
     assert (report["incidents"][0]["samples"], report["checkpoint"]["step"]) == ([9], 4)
+
+
+def test_a_fused_step_does_not_wait_for_the_device_and_is_still_dropped(protect):
+    protect(snapshot_every=1000)
+    table, ids = nn.Embedding(5, 2).cuda(), torch.zeros(2, dtype=torch.long, device="cuda")
+    optimizer = torch.optim.AdamW(table.parameters(), fused=True)
+
+    def step(ids):
+        table(ids).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(8):  # The weights are looked at in the first updates.
+        step(ids)
+    expected = state_of(table)
+    devices.hold_stream(2)
+    step(ids + 7)
+    assert not torch.cuda.current_stream().query()
+    with pytest.raises(BadBatchError, match="got index 7"):
+        step(ids)
+    assert_same(state_of(table), expected)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -37,8 +38,7 @@ SEGMENT_TOTAL = ValueKind("lengths that add up to", "index-out-of-range", "at mo
 ASSERTION = ValueKind("a condition that is", "device-assert", "only a true one")
 
 
-@dataclass(frozen=True, slots=True)
-class ValidRange:
+class ValidRange(NamedTuple):
     """The values that an op takes: `low` to `high`, both included, and `ignored` if given. NaN is in no range."""
 
     kind: ValueKind

@@ -104,7 +104,10 @@ def _non_finite_samples(batch: Batch) -> list[int]:
 
 
 def _likeness(leaf: Tensor, allowed: ValidRange, bad_value: Number, values: Tensor | None) -> int:
-    """Return 2 if the tensor is what the op got, 1 if that could be a slice or a shuffle of it, else 0."""
+    """Return 2 if the tensor is what the op got, 1 if that could be a slice or a shuffle of it, else 0.
+
+    Without the `values`, it is 2 if the bad value is the tensor's only one, and 1 if it is its least or greatest.
+    """
     if leaf.is_complex() or leaf.dtype == torch.bool or not leaf.numel():
         return 0
     leaf = leaf.cpu().double()
@@ -112,9 +115,7 @@ def _likeness(leaf: Tensor, allowed: ValidRange, bad_value: Number, values: Tens
     if not bad.numel():
         return 0
     if values is None:
-        return int(
-            allowed.worst_violation(bad.min().item(), bad.max().item()) == bad_value and bad.unique().numel() == 1
-        )
+        return int(bad_value in (bad.min().item(), bad.max().item())) * (1 if bad.unique().numel() > 1 else 2)
     given, given_bad = values.double(), values[allowed.outside(values)].double()
     if given.numel() == leaf.numel() and torch.allclose(given.flatten(), leaf.flatten(), 0, 0, equal_nan=True):
         return 2

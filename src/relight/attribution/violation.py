@@ -1,6 +1,7 @@
 """What the guard and a replay find: a value outside an op's valid range, or the op that made a NaN."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,8 +11,7 @@ from relight.loop.data.batches import CandidateBatches
 from relight.torch_utils.callsite import CallSite
 
 
-@dataclass(frozen=True, slots=True)
-class OpContext:
+class OpContext(NamedTuple):
     """Says where and when a guarded op was called."""
 
     op: str

@@ -1,5 +1,6 @@
 """A bound: the range that some values must lie in for a kernel not to assert, and how to make them harmless."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,15 @@ from relight.attribution.ranges import Number, ValidRange, compact
 class Bound:
     """The range that the values in one argument of an op must keep.
 
-    `repair` takes the argument and returns a harmless one, which equals it bit for bit if it was valid.
+    `repair` takes the argument and returns a harmless one, which equals it bit for bit if it was valid. Without
+    one the values are the argument, or its element at `position`, and are clamped.
     """
 
     argument: str
     values: Tensor
     range: ValidRange
-    repair: Callable[[Any], Any]
+    repair: Callable[[Any], Any] | None = None
+    position: int | None = None
 
     def extremes(self) -> tuple[Tensor, Tensor]:
         """Return the least and the greatest value, without reading them from the device."""
@@ -30,17 +33,16 @@ class Bound:
             values = values.masked_fill(values == ignored, self.range.low)
         return values.aminmax()
 
+    def holding(self, argument: Any, safe: Tensor) -> Any:
+        """Return the argument with the clamped values in their place."""
+        return safe if self.position is None else [*argument[: self.position], safe, *argument[self.position + 1 :]]
+
     def bad_value(self) -> Number | None:
         """Return a value outside the range, if there is one. Costs a sync for values on a device."""
         least, most = self.extremes()
         if least.is_cpu:
             return self.range.worst_violation(least.item(), most.item())
         return self.range.worst_violation(*torch.stack([least, most]).tolist())
-
-
-def clamping(argument: str, values: Tensor, allowed: ValidRange) -> Bound:
-    """Return a bound that repairs its argument by clamping."""
-    return Bound(argument, values, allowed, lambda current: clamped(current, allowed))
 
 
 def clamped(values: Tensor, allowed: ValidRange) -> Tensor:
@@ -50,8 +52,8 @@ def clamped(values: Tensor, allowed: ValidRange) -> Tensor:
         safe = original.nan_to_num(nan=allowed.low, posinf=allowed.high).clamp(allowed.low, allowed.high)
     else:
         # A limit that the dtype cannot hold, such as class 299 for uint8 labels, would wrap around.
-        limits = torch.iinfo(original.dtype)
-        safe = original.clamp(max(allowed.low, limits.min), min(allowed.high, limits.max))
+        least, most = _limits_of(original.dtype)
+        safe = original.clamp(max(allowed.low, least), min(allowed.high, most))
     ignored = _storable(allowed.ignored, original)
     if ignored is not None:
         safe = torch.where(original == ignored, original, safe)
@@ -62,5 +64,10 @@ def clamped(values: Tensor, allowed: ValidRange) -> Tensor:
 def _storable(number: int | None, values: Tensor) -> int | None:
     if number is None:
         return None
-    limits = torch.iinfo(values.dtype)
-    return number if limits.min <= number <= limits.max else None
+    least, most = _limits_of(values.dtype)
+    return number if least <= number <= most else None
+
+
+@functools.cache
+def _limits_of(dtype: torch.dtype) -> tuple[int, int]:
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max

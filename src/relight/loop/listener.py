@@ -1,6 +1,6 @@
 """The events of the training loop, and the one decision that it asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -28,6 +28,7 @@ class GraphContent:
 
     has_backward: bool = False
     optimizers: WeakMap[Optimizer, bool] = field(default_factory=WeakMap)  # each with whether a GradScaler steps it
+    afterwards: list[Callable[[], object]] = field(default_factory=list)  # They hand in the checks of compiled code.
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class Verdict:
 
     skip: bool
     loss: float  # the sum over the update's backward passes; NaN if unknown
+    is_open: bool = False  # The device decides, and `on_late_verdict` will tell how.
 
 
 class LoopListener:
@@ -92,6 +94,9 @@ class LoopListener:
 
     def on_step(self, step: int, loss: float) -> None:
         """The step count has risen."""
+
+    def on_late_verdict(self, verdict: Verdict) -> None:
+        """The gate has read an open verdict: at the next check at the latest."""
 
     def on_cell_end(self) -> None:
         """A notebook's cell has ended. Let go of whatever would keep the script's data alive."""

@@ -49,6 +49,8 @@ class LoopTracker:
         self._steps = StepCounter(record_step)
         self._listeners: dict[object, list[tuple[Callable[..., None], WarnOnce]]] = {event: [] for event in _EVENTS}
         self._check: Callable[[Update], Verdict] = lambda _: Verdict(skip=False, loss=math.nan)
+        self.has_open_verdict = False
+        self.settle: Callable[[], None] = lambda: None  # waits for an open verdict, and raises if that stops the run
         self.notice_update: Callable[[], None] = lambda: None
         self._has_uncounted_update: Callable[[], bool] = lambda: False
         self._passes: list[BackwardPass] = []
@@ -60,9 +62,9 @@ class LoopTracker:
         self._gradient_after_backward: tuple[int, int] | None = None
         self._warn_once = WarnOnce("The search for an optimizer's model")
 
-    def set_gate(self, check: Callable[[Update], Verdict]) -> None:
+    def set_gate(self, check: Callable[[Update], Verdict], settle: Callable[[], None]) -> None:
         """Have `check` decide on each update. It raises to stop the run."""
-        self._check = check
+        self._check, self.settle = check, settle
 
     def set_unannounced_updates(self, notice: Callable[[], None], has_come: Callable[[], bool]) -> None:
         """Have `notice` look for an update by hand wherever one may have come. `has_come` only tells, and may sync."""
@@ -236,7 +238,7 @@ class LoopTracker:
             raise
         finally:
             self._expect_forward()
-        self._loss = verdict.loss
+        self._loss, self.has_open_verdict = verdict.loss, verdict.is_open
         return verdict
 
     def end_update(self, optimizer: Optimizer) -> None:
@@ -256,6 +258,10 @@ class LoopTracker:
         """Leave UPDATING with no step: a closure is called again, or an exception has cut the update short."""
         if self.phase is StepPhase.UPDATING:
             self.phase = StepPhase.IDLE
+
+    def note_late_verdict(self, verdict: Verdict) -> None:
+        self.has_open_verdict = False
+        self._tell(LoopListener.on_late_verdict, verdict)
 
     def discard_gradients(self, *, also_by_hand: bool = False) -> None:
         """Forget gradients that no update will use. The script may still hold those of `autograd.grad`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from relight.attribution.incidents import IncidentBuilder
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import Batch
-from relight.loop.listener import LoopListener
+from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker
 from relight.memory.host import host_room, reserve
 from relight.memory.leaks.finder import Leak, LeakFinder
@@ -42,6 +42,7 @@ class MemoryMonitor(LoopListener):
         if os.environ.get("RELIGHT_LEAK_FINDER") == "0":
             self._finders = {}
         self.on_row: Callable[[StepRow], None] = lambda _: None
+        self._row_without_loss: StepRow | None = None
         self._fresh_from = 0  # the first autograd node of the present batch
         self._trained_in_eval_mode: set[int] = set()
         self._recorder = Recorder(loop.models, events)
@@ -55,13 +56,21 @@ class MemoryMonitor(LoopListener):
 
     def on_step(self, step: int, loss: float) -> None:
         with self._warn_once:
-            self._row = row = self._recorder.add_step(step, loss, self._learning_rate(), self._samples())
-            self.on_row(row)
+            self._row = row = self._recorder.measure(step, loss, self._learning_rate(), self._samples())
+            if self._loop.has_open_verdict:
+                self._row_without_loss = row
+            else:
+                self._write(row)
             self._fresh_from = compat.next_node_number()
             for column, finder in self._finders.items():
                 if (value := getattr(row, column)) > 0 and (leak := finder.add(step, value)):
                     self._warn(leak)
                     break
+
+    def on_late_verdict(self, verdict: Verdict) -> None:
+        if row := self._row_without_loss:
+            self._row_without_loss = None
+            self._write(row._replace(loss=verdict.loss))
 
     def explain(self, error: BaseException, *, in_run_backward: bool = False, can_halve: bool = True) -> Incident:
         """Return what took the memory. Call it while the failed allocation's traceback still holds the step."""
@@ -83,6 +92,10 @@ class MemoryMonitor(LoopListener):
 
     def close(self) -> None:
         self._recorder.close()
+
+    def _write(self, row: StepRow) -> None:
+        self._recorder.write(row)
+        self.on_row(row)
 
     def _learning_rate(self) -> float:
         """Return the rate that the step has used. One on a device would need a sync, and stays unknown."""

@@ -30,12 +30,12 @@ class Recorder:
         self._own: host.OwnMemory | None = None
         self._writer: StepWriter | None = None
         self._writing = True
-        self._slow_columns: dict[str, float] = {}
+        self._slow_columns: tuple[float, ...] = ()  # in the order of a row
         self._rows = self._shared_bytes = 0
         self._next_slow_read = 0.0
         self._last_step_at = math.nan
 
-    def add_step(self, step: int, loss: float, learning_rate: float, samples: float) -> StepRow:
+    def measure(self, step: int, loss: float, learning_rate: float, samples: float) -> StepRow:
         now = time.monotonic()
         self._rows += 1
         if now >= self._next_slow_read or self._rows <= _FIRST_STEPS:
@@ -43,11 +43,10 @@ class Recorder:
         self._own = self._own or host.OwnMemory()
         step_s, self._last_step_at = now - self._last_step_at, now
         counters, host_bytes = read_counters(self._devices), self._own.read() + self._shared_bytes
-        named = {"host_process": host_bytes, "learning_rate": learning_rate, "samples": samples}
-        row = StepRow(step, 1, time.time(), step_s, loss, *counters)._replace(**named, **self._slow_columns)
-        if self._writing:
-            self._write(row)
-        return row
+        device_limit, *of_host = self._slow_columns
+        return StepRow._make(
+            (step, 1, time.time(), step_s, loss, *counters, device_limit, host_bytes, *of_host, learning_rate, samples)
+        )
 
     def close(self) -> None:
         for file in (self._own, self._writer):
@@ -59,16 +58,18 @@ class Recorder:
         started = time.thread_time()  # Not the clock: a stall of the machine says nothing of the cost.
         self._devices = devices_in_use(self._models.parameters)
         self._shared_bytes, allotted = host.shared_bytes(), cgroup.memory()
-        self._slow_columns = {
-            "device_limit": read_capacity(self._devices).limit,
-            "host_workers": host.worker_bytes(),
-            "host_limit": min(allotted.limit_bytes or math.inf, psutil.virtual_memory().total),
-            "cgroup_used": math.nan if allotted.used_bytes is None else allotted.used_bytes,
-            "cgroup_cache": math.nan if allotted.cache_bytes is None else allotted.cache_bytes,
-        }
+        self._slow_columns = (
+            read_capacity(self._devices).limit,
+            host.worker_bytes(),
+            min(allotted.limit_bytes or math.inf, psutil.virtual_memory().total),
+            math.nan if allotted.used_bytes is None else allotted.used_bytes,
+            math.nan if allotted.cache_bytes is None else allotted.cache_bytes,
+        )
         self._next_slow_read = now + max(_MIN_PAUSE_S, (time.thread_time() - started) / _SHARE_OF_TIME)
 
-    def _write(self, row: StepRow) -> None:
+    def write(self, row: StepRow) -> None:
+        if not self._writing:
+            return
         try:
             if self._writer is None or self._writer.folder is not self._events.folder:
                 if self._writer:

@@ -33,28 +33,42 @@ def force_cpu(undo: ExitStack, device_type: str | None) -> None:
         caller = frame and frame.f_back and frame.f_back.f_back
         return device_type == "cuda" and caller is not None and is_script(caller)
 
-    undo.enter_context(mode)
+    def compile(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Compiled dropout draws other random numbers, so the steps before the failing one have to be compiled too."""
+        rewriting.close()  # The mode would break the graphs, and the compiler would believe in the card.
+        return original(*args, **kwargs)
+
+    (rewriting := undo.enter_context(ExitStack())).enter_context(mode)
+    if device_type == "cpu":
+        wrap(undo, Patch.COMPILE, compile)
+    else:
+        stop_compiling()
     wrap(undo, Patch.DEFAULT_DEVICE, lambda original, owner, device: original(owner, mode.on_cpu(device)))
     wrap(undo, Patch.AUTOCAST, autocast)
     wrap(undo, Patch.LOAD, load)
     wrap(undo, Patch.CUDA_IS_AVAILABLE, available)
-    _stand_in_for_cuda()
-    torch.compiler.set_stance("force_eager")  # So that every op passes the guard.
+    _stand_in_for_cuda(rewriting)
 
 
-def _stand_in_for_cuda() -> None:
-    """Give the calls that scripts make most a harmless answer. A replay's process ends without undoing anything."""
+def stop_compiling() -> None:
+    """Run compiled code eagerly from now on, so that every op is seen."""
+    torch.compiler.set_stance("force_eager")
+
+
+def _stand_in_for_cuda(undo: ExitStack) -> None:
+    """Give the calls that scripts make most a harmless answer."""
     answers: dict[str, object] = dict.fromkeys(("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats"))
     answers |= dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved"), 0)
     answers |= {"get_device_name": "CPU", "is_bf16_supported": True, "get_device_capability": (8, 0)}
     card = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=1 << 34, multi_processor_count=1)
     answers["get_device_properties"] = card
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    for name in ("Stream", "Event", "stream", "current_stream"):
-        setattr(torch.cuda, name, getattr(torch.cpu, name))
+    stand_ins = {name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()}
+    stand_ins |= {name: getattr(torch.cpu, name) for name in ("Stream", "Event", "stream", "current_stream")}
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
-        setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+        stand_ins[f"{kind}Tensor"] = getattr(torch, f"{kind}Tensor")
+    for name, stand_in in stand_ins.items():
+        undo.callback(setattr, torch.cuda, name, getattr(torch.cuda, name))
+        setattr(torch.cuda, name, stand_in)
 
 
 class _OnCpu(TorchFunctionMode):

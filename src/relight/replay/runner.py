@@ -30,7 +30,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import RANDOM_STATE, FailedBatch, read_failed_batch
 from relight.record.folder import RunFolder
 from relight.replay.bisect import bisect_batch
-from relight.replay.cpu_mode import force_cpu
+from relight.replay.cpu_mode import force_cpu, stop_compiling
 from relight.replay.nan_trace import NanTrace
 from relight.replay.write_protect import protect_files
 from relight.state.checkpoint_reader import CheckpointReader
@@ -109,6 +109,7 @@ class Replay(LoopListener):
 
     def _start_checking(self) -> NanTrace:
         self._gate.set_policy("stop")
+        stop_compiling()
         self._trace = self._undo.enter_context(NanTrace())
         return self._trace
 

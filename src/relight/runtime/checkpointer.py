@@ -137,6 +137,10 @@ class Checkpointer(LoopListener):
         if self._weights.are_cleared:  # So it is something else that is not finite, such as a buffer or a mask.
             self._snapshotter.accept_non_finite()
 
+    def on_late_verdict(self, verdict: Verdict) -> None:
+        with self._warn_once:
+            self.end_hold(keep=not verdict.skip)
+
     def on_stop(self) -> None:
         # A script that catches the error may then leave the function that holds the model.
         if self.provider.automatic and not self._events.rank_info and self.schedule.last_step != self._loop.step:
@@ -177,7 +181,9 @@ class Checkpointer(LoopListener):
         """
         if not self._enabled:
             return
-        step, schedule = self._loop.step, self.schedule
+        if self._loop.has_open_verdict and (hold or not (overlap and self._snapshotter.has_slots)):
+            self._loop.settle()
+        step, schedule, hold = self._loop.step, self.schedule, hold or self._loop.has_open_verdict
         if not self._said_device:
             self._said_device = True
             self._events.on_device(next((parameter.device.type for parameter in self._loop.models.parameters), None))
@@ -223,7 +229,8 @@ class Checkpointer(LoopListener):
     def end_hold(self, *, keep: bool) -> None:
         """Let a snapshot that was taken with `hold` count, or drop it."""
         if keep:
-            self._snapshotter.release()
+            if not self._loop.has_open_verdict:
+                self._snapshotter.release()
         elif self._snapshotter.abandon_held():
             self.schedule.cancel_snapshot()
 
@@ -383,6 +390,7 @@ class Checkpointer(LoopListener):
                 say(f"relight: {failure} Snapshots go on without it.")
 
     def _write_snapshot(self, state: State, exact: bool, part: RankPart | None) -> None:
+        self._loop.settle()
         with self._warn_once_disk:
             if self._loop.step and not self._weights.check():
                 make_room_beside_script(self._events.folder, state.size)

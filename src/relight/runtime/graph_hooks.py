@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from relight.loop.listener import GraphContent
 from relight.runtime.threads import TrainingThreads
-from relight.torch_utils import compat
+from relight.torch_utils import compat, cuda
 from relight.util.patches import Function
 from relight.util.weak import WeakMap
 
@@ -28,14 +28,21 @@ class GraphHooks:
         optimizers[optimizer] = scaled or (optimizer in optimizers and optimizers[optimizer])
 
     def around_capture_end(self, original: Function, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> Any:
+        self._being_captured.afterwards = cuda.take_calls_after_graph()
         self._contents[graph], self._being_captured = self._being_captured, GraphContent()
         return original(graph, *args, **kwargs)
 
     def around_replay(self, original: Function, graph: CUDAGraph, /) -> None:
         content = self._contents[graph] if graph in self._contents else GraphContent()
+
+        def replay() -> None:
+            original(graph)
+            with compat.no_torch_function():
+                cuda.call_after_graph(content.afterwards)
+
         if content.optimizers:
-            self._threads.claim().steps.replay(lambda: original(graph), content)
+            self._threads.claim().steps.replay(replay, content)
             return
         if content.has_backward and not compat.in_backward():  # Autograd itself replays those of graphed callables.
             compat.unobserved(self._threads.claim().loop.begin_backward, [], by_hand=False)
-        original(graph)
+        replay()

@@ -19,6 +19,7 @@ from relight.record.loops import Loop, LoopSite, Source, contains, is_header
 from relight.runtime.signals import in_main_thread
 from relight.torch_utils.callsite import is_script, is_users, running_frames
 from relight.torch_utils.compat import dynamo_skip
+from relight.torch_utils.tracing import ignore_frames
 from relight.torch_utils.variables import variables_of
 from relight.util.files import display_path
 
@@ -151,7 +152,7 @@ class HeadTrace:
         self._levels, self._on_head, self._on_miss = levels, on_head, on_miss
         for level in levels:
             level.frame.f_trace = self._trace
-        sys.settrace(_ignore)
+        sys.settrace(ignore_frames)
 
     @staticmethod
     def is_possible(levels: list[Level]) -> bool:
@@ -165,7 +166,7 @@ class HeadTrace:
         for level in self._levels:
             level.frame.f_trace = None
         self._levels = []
-        if sys.gettrace() is _ignore:
+        if sys.gettrace() is ignore_frames:
             sys.settrace(None)
 
     @dynamo_skip
@@ -206,8 +207,3 @@ def release_traced_variables() -> None:
     """Drop the copies of their variables that the other frames keep after a trace, before Python 3.13."""
     for frame in running_frames():
         variables_of(frame)
-
-
-@dynamo_skip
-def _ignore(*_: object) -> None:
-    return None

@@ -183,6 +183,7 @@ class Run:
                 # A resume at the end of a pass, or in a validation, would leave the script's training loop empty.
                 may_resume_here = idle and not at_end and position.is_training(line, cursor) and not cursor.is_too_early
                 if may_resume_here and request.wanted:
+                    loop.settle()
                     self._snapshot(cursor)
                     self._stop_on_request()
                 elif may_resume_here and self._checkpointer.is_due(cursor.consumed):

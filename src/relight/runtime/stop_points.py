@@ -85,6 +85,8 @@ class StopPoints(LoopListener):
         return (is_exploring or bool(self.request.wanted)) and self._checkpointer.provider.automatic
 
     def _stop(self) -> None:
+        if self.request.wanted:
+            self._loop.settle()
         if self.request.wanted == signal.SIGINT:
             with self.request.postponed():
                 self._checkpointer.snapshot_position()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from relight.attribution.incidents import IncidentBuilder
 from relight.guard.gate.gate import Gate
-from relight.guard.ops.kernels import OpGuard
+from relight.guard.ops.guard import OpGuard
 from relight.incidents.incident import Incident
 from relight.loop.tracker import LoopTracker
 from relight.record.policy import Policy
@@ -26,7 +26,7 @@ class ThreadTraining:
         self.guard = OpGuard(loop, gate, self.builder)
         self.steps = StepHooks(loop, gate)
         self.by_hand = UpdatesByHand(loop, gate)
-        loop.set_gate(gate.check)
+        loop.set_gate(gate.check, gate.settle)
         loop.add_listeners(gate, gate.weights, gate.rollback, self.guard, self.guard.heuristic, self.steps)
 
 

@@ -133,6 +133,7 @@ class Training:
         """Do the last checks of a script that has ended well. Raises if its training turns out to have failed."""
         self.position.close()
         self.loop.notice_update()
+        self.loop.settle()
         self.resume_check.finish()
         self._unsaved.note_reason()
         self.gate.final_check()

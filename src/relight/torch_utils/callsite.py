@@ -76,6 +76,11 @@ def innermost_module_call(trace: TracebackType | None) -> FrameType | None:
     return next((frame for frame in reversed(calls) if _origin(frame.f_code.co_filename) is _Origin.MODULE), None)
 
 
+def outermost_module_call() -> FrameType | None:
+    calls = [frame for frame, _ in _stack() if frame.f_code.co_name == MODULE_CALL]
+    return next((frame for frame in reversed(calls) if _origin(frame.f_code.co_filename) is _Origin.MODULE), None)
+
+
 def running_frames() -> list[FrameType]:
     """Return the frames of the script and of its libraries, outermost first."""
     return [frame for frame, _ in _stack() if is_users(frame)][::-1]
@@ -157,7 +162,8 @@ def _origin(filename: str) -> _Origin:
     torch_folder = Path(torch.__file__).parent
     if path.is_relative_to(torch_folder):
         return _TORCH_FILES.get(path.relative_to(torch_folder).as_posix(), _Origin.HIDDEN)
-    if path.is_relative_to(PACKAGE) or "torchinductor_" in filename:
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Inductor sets it, if the user has not.
+    if path.is_relative_to(PACKAGE) or (compiled and path.parent.parent == Path(os.path.abspath(compiled))):
         return _Origin.HIDDEN
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         return _Origin.LIBRARY

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -219,6 +220,11 @@ def tensors_in(*trees: object) -> list[Tensor]:
 
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
+    """Return a vector of each tensor's largest absolute value, or NaN if any is. Unlike a sum it cannot overflow."""
+    return torch.stack(torch._foreach_norm(tensors, math.inf))
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -18,6 +18,9 @@ _sync_debug_mode: Callable[[], int] = getattr(torch._C, "_cuda_get_sync_debug_mo
 class _Warmup(threading.local):
     under_way = False
 
+    def __init__(self) -> None:
+        self.afterwards: list[Callable[[], object]] = []  # for the graph that is being captured or warmed up
+
 
 _warmup = _Warmup()
 
@@ -35,9 +38,27 @@ def is_making_graph() -> bool:
 def around_warmup(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer, _warmup.under_way = _warmup.under_way, True
     try:
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
     finally:
-        _warmup.under_way = outer
+        _warmup.under_way, calls = outer, take_calls_after_graph()
+    call_after_graph(calls)
+    return result
+
+
+def after_graph(call: Callable[[], object]) -> None:
+    """Have `call` follow each run of the graph that is being captured or warmed up."""
+    _warmup.afterwards.append(call)
+
+
+def take_calls_after_graph() -> list[Callable[[], object]]:
+    calls, _warmup.afterwards = _warmup.afterwards, []
+    return calls
+
+
+def call_after_graph(calls: list[Callable[[], object]]) -> None:
+    """Make the calls that follow a graph's run. If that is part of another graph, they follow that one."""
+    for call in calls:
+        after_graph(call) if is_making_graph() else call()
 
 
 def has_context(index: int) -> bool:

@@ -4,12 +4,13 @@ A device that has no memory left for a check is read on the host instead: the an
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from relight.torch_utils import compat
+from relight.torch_utils.devices import backend_of
 from relight.torch_utils.modules import has_values
 
 _USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -72,30 +73,58 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def read_scalars(scalars: Sequence[Tensor | float]) -> list[int | float]:
-    """Return the values of 0-dimensional tensors of any dtypes, exactly, with one sync for each device."""
-    numbers: list[int | float] = []
-    waiting: dict[torch.device, dict[torch.dtype, dict[int, Tensor]]] = {}
-    for scalar in scalars:
-        if isinstance(scalar, float):
-            numbers.append(scalar)
-        elif scalar.is_cpu:
-            numbers.append(scalar.item())
-        else:
-            waiting.setdefault(scalar.device, {}).setdefault(scalar.dtype, {})[len(numbers)] = scalar
-            numbers.append(0)
-    for by_dtype in waiting.values():
-        for position, number in _read_together(by_dtype):
-            numbers[position] = number
-    return numbers
+    """Return the values of tensors of any dtypes, exactly, with one sync for each device. A vector gives all of its."""
+    return Transfer(scalars).numbers()
 
 
-def _read_together(by_dtype: dict[torch.dtype, dict[int, Tensor]]) -> Iterator[tuple[int, int | float]]:
-    """Yield the position and the value of each scalar of one device."""
-    try:
-        packed = [torch.stack(list(group.values())).view(torch.uint8) for group in by_dtype.values()]
-        chunks = torch.cat(packed).cpu().split([chunk.numel() for chunk in packed])
-    except torch.OutOfMemoryError:
-        yield from ((position, scalar.item()) for group in by_dtype.values() for position, scalar in group.items())
-        return
-    for (dtype, group), chunk in zip(by_dtype.items(), chunks, strict=True):
-        yield from zip(group, chunk.clone().view(dtype).tolist(), strict=True)
+class Transfer:
+    """Brings scalars and vectors to the host in one copy for each device. Unless it `waits`, only `numbers` does."""
+
+    def __init__(self, values: Sequence[Tensor | float], *, waits: bool = True) -> None:
+        self._numbers: list[int | float] = []
+        self._copies: list[tuple[Tensor, list[tuple[torch.dtype, list[int]]]]] = []
+        self._events: list[torch.Event] = []
+        by_device: dict[torch.device, dict[tuple[torch.dtype, int], tuple[list[Tensor], list[int]]]] = {}
+        for value in values:
+            if isinstance(value, float):
+                self._numbers.append(value)
+            elif value.is_cpu:
+                self._numbers += value.tolist() if value.dim() else [value.item()]
+            else:
+                group = by_device.setdefault(value.device, {}).setdefault((value.dtype, value.dim()), ([], []))
+                group[0].append(value)
+                group[1].extend(range(len(self._numbers), len(self._numbers) + value.numel()))
+                self._numbers += [0] * value.numel()
+        for device, groups in by_device.items():
+            try:
+                joined = [_joined(tensors).view(torch.uint8) for tensors, _ in groups.values()]
+                copy = _joined(joined).to("cpu", non_blocking=not waits)
+            except torch.OutOfMemoryError:
+                alone = (
+                    tensor.cpu().reshape(-1).view(torch.uint8) for tensors, _ in groups.values() for tensor in tensors
+                )
+                copy = torch.cat(list(alone))
+            self._copies.append((copy, [(dtype, places) for (dtype, _), (_, places) in groups.items()]))
+            if not waits:
+                self._events.append(backend_of(device).current_stream(device).record_event())
+
+    @property
+    def is_done(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def numbers(self) -> list[int | float]:
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        for copy, groups in self._copies:
+            chunks = copy.split([len(places) * dtype.itemsize for dtype, places in groups])
+            for (dtype, places), chunk in zip(groups, chunks, strict=True):
+                for place, number in zip(places, chunk.clone().view(dtype).tolist(), strict=True):
+                    self._numbers[place] = number
+        return self._numbers
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    if len(tensors) == 1:
+        return tensors[0].reshape(-1)
+    return torch.cat(tensors) if tensors[0].dim() else torch.stack(tensors)

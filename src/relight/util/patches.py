@@ -39,6 +39,7 @@ class Patch(enum.Enum):
     GRAPH_CAPTURE = f"{_GRAPH}.capture_end", "Counting the steps in a CUDA graph"
     GRAPH_REPLAY = f"{_GRAPH}.replay", "Counting the replays of a CUDA graph"
     GRAPH_WARMUP = "torch._inductor.cudagraph_trees:CUDAWarmupNode.run", "Keeping out of the memory of CUDA graphs"
+    INDUCTOR = "torch._inductor.compile_fx:compile_fx", "Guarding compiled code"
     SAVE = "torch:save torch.serialization:save safetensors.torch:save_file", "The check before a script saves"
     PROCESS_START = "multiprocessing.process:BaseProcess.start", "Tying spawned workers to the trainer"
     SUBSTEP_END = (

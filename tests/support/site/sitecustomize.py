@@ -51,7 +51,8 @@ class CallingLoader:
 if TESTS not in sys.path:
     sys.path.append(TESTS)
 if os.environ.get("CUDA_HOST"):
-    sys.meta_path.insert(0, CallAfterImport("torch", "support.cuda_host.values:install"))
+    if os.environ.get("CUDA_HOST_VALUES") != "0":
+        sys.meta_path.insert(0, CallAfterImport("torch", "support.cuda_host.values:install"))
     sys.meta_path.insert(0, CallAfterImport("torch._inductor.config", "support.cuda_host.values:avoid_triton"))
 else:
     if os.environ.setdefault("DEVICE", "sim") == "sim":

@@ -1,6 +1,8 @@
 """The gate: before each update it checks the window, and lets the update pass, skips it, or stops the run."""
 
+import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,15 +11,16 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from relight.attribution.incidents import IncidentBuilder
-from relight.attribution.ranges import Number
-from relight.attribution.violation import OpContext, Violation
+from relight.attribution.violation import Violation
 from relight.guard.advice import NO_SKIP_ADVICE, SKIP_ADVICE, WARN_ADVICE
-from relight.guard.bounds import Bound
-from relight.guard.errors import error_for
+from relight.guard.errors import BadBatchError, error_for, incident_in
 from relight.guard.gate.consensus import MaxSeverity, RankConsensus
+from relight.guard.gate.late import LateCheck, Unsuitable, can_judge_on_device
 from relight.guard.gate.optimizers import SharedGradients
+from relight.guard.gate.pending_checks import PendingChecks
 from relight.guard.gate.rollback import Rollback
 from relight.guard.gate.skips import SkipBudget
 from relight.guard.gate.trial import Trial
@@ -52,7 +55,7 @@ _MAX_PENDING_CHECKS = 4096
 
 
 class Gate(LoopListener):
-    """Decides in `check` whether an update reaches the weights, from what the guarded ops have given to `record`.
+    """Decides in `check` whether an update reaches the weights, from what the guarded ops have added to `pending`.
 
     Where no update follows, `flush` decides instead. It is a listener only to know of those moments.
     """
@@ -67,13 +70,13 @@ class Gate(LoopListener):
         self.consensus = RankConsensus(loop.models)
         self.skips = SkipBudget()
         self.gradients = SharedGradients(loop)
-        self.keep_good_state: Callable[..., str] = lambda live: (
-            ""
-        )  # saves under `warn`, and returns the lines that say so
+        # It saves under `warn`, and returns the lines that say so.
+        self.keep_good_state: Callable[..., str] = lambda live: ""
         self._loop, self._builder, self._report = loop, builder, report
         self._window = AccumulationWindow()
         self._nan_overflows = 0  # updates in a row that a GradScaler has dropped for a NaN loss
         self._trial: Trial | None = None
+        self._late: LateCheck | None = None
         self._warn_once = WarnOnce("The check before an update")
 
     @property
@@ -96,6 +99,7 @@ class Gate(LoopListener):
 
     def check(self, update: Update) -> Verdict:
         """Decide on an update whose gradients are ready. To skip it this clears them, and to stop the run it raises."""
+        self.settle()
         was_working, self.is_working = self.is_working, False
         self.gradients.note_update(update)
         if update.begins_round:
@@ -107,6 +111,9 @@ class Gate(LoopListener):
             self.is_working = was_working
             return Verdict(False, self._window.loss)
         parameters, skipping = self.gradients.take_for_check(update), self.skips.skipping
+        if was_working and not skipping and can_judge_on_device(update) and self._leave_to_device(update, parameters):
+            self.is_working = True
+            return Verdict(skip=False, loss=math.nan, is_open=True)
         result, incident = self._close_window(update, [] if skipping else parameters), None
         if not skipping:
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
@@ -123,11 +130,25 @@ class Gate(LoopListener):
             self._drop_update(parameters)
         return Verdict(self.skips.skipping, self._window.loss)
 
+    @may_sync
+    def settle(self) -> None:
+        """Wait for a verdict that was left to the device, and act on it. To stop the run it raises."""
+        if found := self._read_late():
+            incident, late = found
+            if incident.action == "warned":
+                self._report(incident)
+            else:
+                self._skip_or_stop(incident, late.update, late)
+
     def begin_step(self) -> None:
         self._trial = None  # It is left over from a step that raised.
+        if self._late:
+            self._late.end_step()
 
     def end_step(self) -> None:
         """Judge an update that was on trial. If it has spoiled the weights or the state, take it back and refuse it."""
+        if self._late:
+            self._late.end_step()
         if (trial := self._trial) is None:
             return
         self._trial = None
@@ -150,14 +171,15 @@ class Gate(LoopListener):
 
     # Between updates
 
-    def record(self, context: OpContext, bound: Bound, value: Number | None = None) -> None:
-        """Have the next `check` or `flush` answer for an op's argument. `value` is given if it is known to be bad."""
-        self._window.pending.add(context, bound, value)
+    def pending(self) -> PendingChecks:
+        """Return the checks that the next `check` or `flush` answers for. If they have piled up, that may be now."""
+        if len(self._window.pending) > _MAX_PENDING_CHECKS:
+            self._flush_if_bad()
+        return self._window.pending
 
     @may_sync
-    def flush_if_full(self) -> None:
-        """Read the recorded checks once they pile up, as in a long loop without an update. That may stop the run."""
-        if len(self._window.pending) > _MAX_PENDING_CHECKS and self._window.first_violation() and self.policy != "skip":
+    def _flush_if_bad(self) -> None:
+        if self._window.first_violation() and self.policy != "skip":
             self.flush()
 
     def note_loss_scale(self, scale: Tensor | None) -> None:
@@ -169,7 +191,13 @@ class Gate(LoopListener):
         self._window.note_backward(outputs)
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
-        self.flush()
+        if self._late and self._late.is_ready:  # So a script that waits in each step anyway hears of it sooner.
+            self.settle()
+        if not self._window.is_empty:
+            self.flush()
+
+    def on_pass_end(self) -> None:
+        self.settle()
 
     def on_cell_end(self) -> None:
         self._builder.forget_batch()
@@ -179,6 +207,7 @@ class Gate(LoopListener):
 
     def flush(self, *, at_end_of_cell: bool = False) -> None:
         """Answer for a violation that no update will follow: stop, or under `skip` warn if it came from a batch."""
+        self.settle()
         if (violation := self._window.first_violation()) is None:
             return
         self._window.defer_violation(violation)
@@ -197,6 +226,7 @@ class Gate(LoopListener):
 
     def before_save(self) -> None:
         """Keep what a bad batch has done out of a file that the script is about to write."""
+        self.settle()
         if self.policy == "skip" and self._window.first_violation() and self._loop.phase is StepPhase.GRADS_PENDING:
             self._undo_step()  # `check` will report it, when it skips the update.
         else:
@@ -228,8 +258,12 @@ class Gate(LoopListener):
 
     def recover(self, *, step_is_bad: bool, check_weights: bool) -> list[Incident]:
         """Undo the step that an error has cut short, and return the incidents that may lie behind that error."""
-        incidents = []
+        incidents: list[Incident] = []
         with suppress(torch.AcceleratorError, torch.OutOfMemoryError):
+            try:
+                self.settle()
+            except BadBatchError as earlier:
+                incidents += filter(None, [incident_in(earlier)])
             if violation := self._window.take_violation():  # The value that was swapped in may have caused the error.
                 incidents.append(self._builder.of_violation(violation))
             if self._trial:
@@ -250,6 +284,52 @@ class Gate(LoopListener):
         return None
 
     # The parts of `check`
+
+    def _leave_to_device(self, update: Update, parameters: list[Tensor]) -> bool:
+        """Have the optimizer drop the update if it is bad, and return whether that could be arranged."""
+        # The next forward pass would run on buffers that a skip has yet to put back.
+        may_go_on = self.rollback.can_keep_two_steps and not (self.policy == "skip" and self.rollback.buffers_change)
+        if self.policy == "warn" or self.weights.due or self.weights.spoiled or not may_go_on:
+            return False
+        # A rank that ran ahead of a stalled collective would have an update queued, and could not save its weights.
+        if world_size() > 1 or len(self._loop.optimizers) > 1:
+            return False
+        late = None
+        with self._warn_once, suppress(Unsuitable), torch.no_grad():
+            late = self._window.close_late(functools.partial(LateCheck, update, parameters))
+        if late:
+            schedulers = [each for each in self._loop.models.companions if isinstance(each, LRScheduler)]
+            late.send(self._loop.step, schedulers)
+            self._late, self.weights.gradients_unseen = late, False
+            self.rollback.keep_for_late_verdict()
+        return late is not None
+
+    def _read_late(self) -> tuple[Incident, LateCheck] | None:
+        """Return the incident of the update that was left to the device, if it has one."""
+        if (
+            (late := self._late) is None
+            or self._loop.phase is StepPhase.UPDATING
+            or threading.get_ident() != self._loop.thread
+        ):
+            return None
+        result, loss = late.read()
+        self._late, incident = None, _undescribed(_severity(result, late.update.scaled), late.step)
+        with self._warn_once:
+            incident = self._incident_of(result, late.parameters, late.update, None)
+        is_dropped = incident is not None and incident.action != "warned"
+        self._loop.note_late_verdict(Verdict(is_dropped, loss))
+        self.rollback.end_late_verdict(is_needed=is_dropped)
+        return (replace(incident, step=late.step), late) if incident else None
+
+    def _go_back_to(self, late: LateCheck) -> None:
+        """Undo what the script has done since an update that the device has dropped."""
+        self._window = AccumulationWindow()
+        self._loop.discard_gradients(also_by_hand=True)
+        self.rollback.clear_gradients(late.parameters)
+        with self._warn_once:
+            self.rollback.restore_late()
+        late.restore_settings()
+        self._loop.set_step(late.step)
 
     def _close_window(self, update: Update, parameters: list[Tensor]) -> CheckResult:
         """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
@@ -320,7 +400,7 @@ class Gate(LoopListener):
         likely = dict.fromkeys(batch for backward in reversed(result.passes) for batch in backward.batches.likely)
         batches = CandidateBatches(tuple(likely), (), all(backward.batches.sure for backward in result.passes))
         site = result.passes[0].site if result.passes else current_site()
-        total = sum(parameter.grad is not None for parameter in parameters)
+        total = sum(parameter.grad is not None for parameter in parameters) or len(parameters)
         incident = self._builder.of_non_finite(site, batches, result.loss, result.non_finite, total)
         if overflowed:
             incident = incident.with_details(
@@ -366,15 +446,17 @@ class Gate(LoopListener):
         with self._warn_once:
             self.rollback.restore()
 
-    def _skip_or_stop(self, incident: Incident, update: Update) -> None:
+    def _skip_or_stop(self, incident: Incident, update: Update, late: LateCheck | None = None) -> None:
         offers = [WARN_ADVICE] if incident.cause == "non-finite" else []
+        refusal = self.skips.refusal(late.step if late else self._loop.step)
+        if self.policy == "skip" and world_size() > 1 and not self.consensus.groups(update.optimizer):
+            refusal = "The other ranks cannot be told to skip it too"
+        if late and (refusal or self.policy != "skip" or incident.phase == "optimizer"):
+            self._go_back_to(late)
         if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
             self.stop(incident.with_advice(*offers))
         if self.policy != "skip":
             self.stop(incident.with_advice(SKIP_ADVICE, *offers))
-        refusal = self.skips.refusal(self._loop.step)
-        if world_size() > 1 and not self.consensus.groups(update.optimizer):
-            refusal = "The other ranks cannot be told to skip it too"
         if refusal:
             self.stop(incident.with_details(f"{refusal}, so the run stops instead of skipping.").with_advice(*offers))
         self.skips.skip(incident)

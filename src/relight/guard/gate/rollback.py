@@ -30,6 +30,8 @@ class _Buffers:
         self._slots = [slot for module in modules_in(model) for slot in module_compat.buffer_slots(module)]
         self._first_parameter = next(iter(parameters_in(model)), None)
         self._version_at_copy = 0
+        self._versions: list[tuple[int, int]] | None = None
+        self.have_changed = any(vars(module).get("track_running_stats") for module in modules_in(model))
         self._seen: list[tuple[int, type]] = []
         self._large_versions: dict[int, int] = {}
         self._changing: set[int] = set()
@@ -65,6 +67,17 @@ class _Buffers:
             # A buffer that is not persistent is mostly a cache, which has to match its module's other attributes.
             if (is_saved and not outdated and not only_non_finite) or (not finiteness(buffer) and finiteness(copy)):
                 buffer.data.copy_(copy)  # Through `.data`, so that a graph that is still needed stays valid.
+
+    @property
+    def has_large_copies(self) -> bool:
+        return bool(self._changing)
+
+    def note_changes(self) -> bool:
+        """Return whether any buffer has been seen to change since the first call."""
+        if not self.have_changed:
+            versions = [(id(buffer), compat.version(buffer)) for buffer in self._buffers() if buffer is not None]
+            self.have_changed, self._versions = self._versions not in (None, versions), versions
+        return self.have_changed
 
     def covered(self) -> list[Tensor]:
         buffers = self._buffers()
@@ -112,6 +125,9 @@ class BufferBackup:
         for _, buffers in self._models.items():
             buffers.restore(weights_moved=weights_moved, only_non_finite=only_non_finite)
 
+    def __iter__(self) -> Iterator[_Buffers]:
+        return (buffers for _, buffers in self._models.items())
+
     def forget(self, model: nn.Module) -> None:
         self._models.discard(model)
 
@@ -126,6 +142,9 @@ class Rollback(LoopListener):
     def __init__(self, loop: LoopTracker) -> None:
         self._loop = loop
         self._buffers = BufferBackup()
+        self._older = BufferBackup()  # from before a step whose verdict is open, once the next has begun
+        self._late: BufferBackup | None = None  # whichever of the two is that step's
+        self._dropped: BufferBackup | None = None  # the same, once the verdict has turned out bad
         self._optimizer: OptimizerBackup | None = None
         self._earlier: list[OptimizerBackup] = []  # of updates in this round that a later verdict may take back
         self._cleared: list[tuple[Tensor, Tensor]] = []
@@ -136,6 +155,26 @@ class Rollback(LoopListener):
     def weights_moved(self) -> bool:
         """Whether L-BFGS has changed the weights in a step that is yet to be checked."""
         return self._optimizer is not None
+
+    @property
+    def can_keep_two_steps(self) -> bool:
+        return not any(buffers.has_large_copies for buffers in self._buffers)
+
+    @property
+    def buffers_change(self) -> bool:
+        return any([buffers.note_changes() for buffers in self._buffers])  # noqa: C419 (Each has to look.)
+
+    def keep_for_late_verdict(self) -> None:
+        """Keep the buffers from before this step until `end_late_verdict`, though the next begins."""
+        self._late = self._buffers
+
+    def end_late_verdict(self, *, is_needed: bool) -> None:
+        self._dropped, self._late = self._late if is_needed else None, None
+
+    def restore_late(self) -> None:
+        if self._dropped:
+            self._dropped.restore(weights_moved=True)
+            self._buffers, self._older = self._dropped, BufferBackup()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._save_buffers(only_new=True)
@@ -218,6 +257,8 @@ class Rollback(LoopListener):
     def _save_buffers(self, *, only_new: bool = False) -> None:
         with self._warn_once:
             if models := self._loop.models.with_buffers():
+                if self._late is self._buffers and not only_new:
+                    self._buffers, self._older = self._older, self._buffers
                 others = set(map(id, self._loop.models.trained_by_others(self._loop.thread)))
                 self._buffers.save([model for model in models if id(model) not in others], only_new=only_new)
 

@@ -1,8 +1,9 @@
 """The accumulation window: what the guarded ops have recorded since the last update, and its check in one sync."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,13 +11,14 @@ from torch.autograd.graph import Node
 
 from relight.attribution.ranges import Number
 from relight.attribution.violation import Violation
-from relight.guard.gate.pending_checks import PendingChecks
+from relight.guard.gate.pending_checks import Check, PendingChecks
 from relight.loop.listener import BackwardPass
 from relight.torch_utils import compat, finite
 from relight.torch_utils.autograd_graph import nodes_from
 from relight.torch_utils.modules import has_values, is_trainable
 from relight.torch_utils.warn_once import WarnOnce
 
+Late = TypeVar("Late")
 _MAX_DEFERRED = 4096
 
 
@@ -95,17 +97,17 @@ class AccumulationWindow:
             return CheckResult(violation=early or violation, weights_finite=weights_finite)
         if all(map(math.isfinite, numbers)):
             return CheckResult(passes=passes, weights_finite=weights_finite)
-        owners = [backward for backward in passes for _ in backward.losses]
-        bad = [(backward, loss) for backward, loss in zip(owners, of_losses, strict=True) if not math.isfinite(loss)]
         non_finite = [] if all(map(math.isfinite, of_totals)) else self._with_non_finite_gradient(parameters)
-        if not non_finite:  # The script has dealt with that pass, or it is an overflow for another optimizer's scaler.
-            bad = [(one, loss) for one, loss in bad if not (one.rewritten or (is_scaled and math.isinf(loss)))]
-        return CheckResult(
-            loss=bad[0][1] if bad else None,
-            non_finite=non_finite,
-            passes=[backward for backward, _ in bad] or passes,
-            weights_finite=weights_finite,
-        )
+        return replace(judge_losses(passes, of_losses, non_finite, is_scaled=is_scaled), weights_finite=weights_finite)
+
+    def close_late(self, make: Callable[[list[Check], Tensor | None], Late]) -> Late | None:
+        """Hand the checks and the loss's scale to `make`, and start the next window. Not if a violation is known."""
+        if self._violation:
+            return None
+        late = make(checks := self.pending.ready(), self._loss_scale)
+        self.pending.drop(checks)
+        self._loss_scale, self._deferred, self.loss = None, [], math.nan
+        return late
 
     def _with_non_finite_gradient(self, parameters: list[Tensor]) -> list[Tensor]:
         """Return the parameters behind a total that is not finite. If they cannot be told, it stands for all."""
@@ -116,3 +118,14 @@ class AccumulationWindow:
         with self._warn_once:
             are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])
         return [parameter for (parameter, _), is_finite in zip(pairs, are_finite, strict=True) if not is_finite]
+
+
+def judge_losses(
+    passes: list[BackwardPass], losses: list[Number], non_finite: list[Tensor], *, is_scaled: bool
+) -> CheckResult:
+    """Return the result for the passes' losses, and for the parameters whose gradients are not finite."""
+    owners = [backward for backward in passes for _ in backward.losses]
+    bad = [(backward, loss) for backward, loss in zip(owners, losses, strict=True) if not math.isfinite(loss)]
+    if not non_finite:  # The script has dealt with that pass, or it is an overflow for another optimizer's scaler.
+        bad = [(one, loss) for one, loss in bad if not (one.rewritten or (is_scaled and math.isinf(loss)))]
+    return CheckResult(loss=bad[0][1] if bad else None, non_finite=non_finite, passes=[one for one, _ in bad] or passes)

@@ -5,7 +5,7 @@ no value, such as one on an empty tensor.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from relight.attribution import ranges
 from relight.attribution.ranges import UNBOUNDED, ValidRange, ValueKind
-from relight.guard.bounds import Bound, clamped, clamping
+from relight.guard.bounds import Bound
 
 Call = Mapping[str, Any]
 Rule = Callable[[Call], Iterator[Bound]]
@@ -60,7 +60,7 @@ def index(argument: str, size_of: Size, *, negative: bool = False) -> Rule:
         if values.dtype in _INDEX_DTYPES and values.numel():
             size = size_of(call)
             allowed = ValidRange(ranges.INDEX, -size if negative else 0, size - 1, size, dimension=call.get("dim"))
-            yield clamping(argument, values, allowed)
+            yield Bound(argument, values, allowed)
 
     return rule
 
@@ -71,7 +71,7 @@ def label(classes_of: Size, *, lowest: int = 0) -> Rule:
         if target.dtype in _LABEL_DTYPES and target.numel():
             classes = classes_of(call)
             allowed = ValidRange(ranges.LABEL, lowest, classes - 1, classes, call.get("ignore_index"))
-            yield clamping("target", target, allowed)
+            yield Bound("target", target, allowed)
 
     return rule
 
@@ -80,7 +80,7 @@ def probability(argument: str, kind: ValueKind = ranges.PROBABILITY, *, highest:
     def rule(call: Call) -> Iterator[Bound]:
         values = call[argument]
         if values.is_floating_point() and values.numel():
-            yield clamping(argument, values, ValidRange(kind, 0, highest))
+            yield Bound(argument, values, ValidRange(kind, 0, highest))
 
     return rule
 
@@ -89,7 +89,7 @@ def classes(call: Call) -> Iterator[Bound]:
     values, count = call["self"], call["num_classes"]
     if values.dtype == torch.int64 and values.numel():
         high, size = (UNBOUNDED, None) if count == -1 else (count - 1, count)
-        yield clamping("self", values, ValidRange(ranges.CLASS, 0, high, size))
+        yield Bound("self", values, ValidRange(ranges.CLASS, 0, high, size))
 
 
 def advanced_indices(call: Call) -> Iterator[Bound]:
@@ -102,19 +102,15 @@ def advanced_indices(call: Call) -> Iterator[Bound]:
         if values is not None and values.dtype in _INDEX_DTYPES:
             size = shape[dimension]
             allowed = ValidRange(ranges.INDEX, -size, size - 1, size, dimension=dimension)
-            yield Bound("indices", values, allowed, _clamp_one_of(position, allowed))
+            yield Bound("indices", values, allowed, position=position)
         dimension += values.dim() if values is not None and values.dtype in _MASK_DTYPES else 1
-
-
-def _clamp_one_of(position: int, allowed: ValidRange) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    return lambda indices: [*indices[:position], clamped(indices[position], allowed), *indices[position + 1 :]]
 
 
 def bag_offsets(call: Call) -> Iterator[Bound]:
     offsets, count = call["offsets"], call["indices"].numel()
     if offsets.dtype not in _INDEX_DTYPES or offsets.dim() != 1 or not offsets.numel():
         return
-    yield clamping("offsets", offsets, ValidRange(ranges.OFFSET, 0, count, count))
+    yield Bound("offsets", offsets, ValidRange(ranges.OFFSET, 0, count, count))
     yield Bound("offsets", offsets[:1], ValidRange(ranges.FIRST_OFFSET, 0, 0), _starting_at_zero)
     if offsets.numel() > 1:
         allowed = ValidRange(ranges.BAG_LENGTH, 0, UNBOUNDED)
@@ -171,12 +167,12 @@ def segments(call: Call) -> Iterator[Bound]:
     if given is None or given.dtype not in _INDEX_DTYPES or not given.dim() or not given.numel():
         return
     if offsets is not None:
-        yield clamping("offsets", offsets, ValidRange(ranges.OFFSET, 0, size, size))
+        yield Bound("offsets", offsets, ValidRange(ranges.OFFSET, 0, size, size))
         if offsets.shape[-1] > 1:
             allowed = ValidRange(ranges.SEGMENT_LENGTH, 0, UNBOUNDED)
             yield Bound("offsets", offsets.diff(), allowed, lambda current: current.cummax(-1)[0])
     elif call.get("unsafe", True):
-        yield clamping("lengths", lengths, ValidRange(ranges.SEGMENT_LENGTH, 0, UNBOUNDED))
+        yield Bound("lengths", lengths, ValidRange(ranges.SEGMENT_LENGTH, 0, UNBOUNDED))
         allowed = ValidRange(ranges.SEGMENT_TOTAL, 0, size, size)
         yield Bound("lengths", lengths.sum(-1), allowed, lambda current: current * (current.cumsum(-1) <= size))
 

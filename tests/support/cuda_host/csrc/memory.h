@@ -135,6 +135,9 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
   if (host::is_pageable(target)) {
     if (cudaError_t error = host::wait_for(stream)) return error;
   }
+  // Without values the device's memory stays zero, so what a kernel has not computed is never taken for a bad index.
+  static const bool has_values = host::setting("CUDA_HOST_VALUES", 1);
+  if (!has_values && host::find(host::device_blocks, target)) return cudaSuccess;
   std::shared_ptr<char[]> staged;
   if (host::is_pageable(source) && (stream.capture || !host::is_idle(stream))) {
     staged.reset(new char[bytes]);

@@ -1,0 +1,1 @@
+"""The guard inside the graphs that `torch.compile` makes with Inductor."""
