@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import setuptools  # noqa: F401 (Inductor needs it, and its import fails once another test has looked for pip.)
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -16,7 +16,7 @@ from relight.torch_utils.patching import wrap
 from relight.util.patches import Function, Patch
 
 
-def force_cpu(undo: ExitStack, device_type: str | None) -> None:
+def force_cpu(undo: ExitStack, device_type: str | None, *, trains_up_to_step: bool) -> None:
     """Send whatever the script asks of an accelerator to the CPU. `device_type` is what the run had used."""
     mode = _OnCpu(device_type)
 
@@ -39,7 +39,7 @@ def force_cpu(undo: ExitStack, device_type: str | None) -> None:
         return original(*args, **kwargs)
 
     (rewriting := undo.enter_context(ExitStack())).enter_context(mode)
-    if device_type == "cpu":
+    if device_type == "cpu" and trains_up_to_step:
         wrap(undo, Patch.COMPILE, compile)
     else:
         stop_compiling()

@@ -75,7 +75,7 @@ class Replay(LoopListener):
         self._answer: int | None = None  # in a trial's fork, the pipe to its parent
         self._stepped = self._looked_ahead = False
         self._undo = ExitStack()
-        force_cpu(self._undo, run_state.device)
+        force_cpu(self._undo, run_state.device, trains_up_to_step=self.batch is None)
         wrap(self._undo, Patch.NEXT_BATCH, self._around_batch)
         wrap(self._undo, Patch.BACKWARD, self._around_backward)
         protect_files(self._undo, events.folder.path)

@@ -83,8 +83,11 @@ def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
     defaults = (signal.SIG_DFL, signal.default_int_handler)
     waited_for = {_ORPHANED, *(number for number in _OUTLASTED if signal.getsignal(number) in defaults)}
 
+    def ends_worker(received: signal.struct_siginfo) -> bool:
+        return received.si_pid == trainer and received.si_signo != signal.SIGINT  # The trainer puts that one off too.
+
     def wait() -> None:
-        while (received := signal.sigwaitinfo(waited_for)).si_pid != trainer and not is_orphaned():
+        while not (ends_worker(received := signal.sigwaitinfo(waited_for)) or is_orphaned()):
             pass
         if received.si_signo == _ORPHANED or is_orphaned():
             shutil.rmtree(multiprocessing.util.get_temp_dir(), ignore_errors=True)
