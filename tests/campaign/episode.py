@@ -239,5 +239,7 @@ class Episode:
         # torch opens empty files to test its limit, and its own handler for the worker's death can cut that short.
         excused += [each for each in files if each.name.startswith("tmp") and not each.stat().st_size][:killed_workers]
         excused += [each for each in files if each.name.startswith("torchinductor_")]
+        # A kill can come while `tempfile` tries whether it can write here.
+        excused += [each for each in files if len(each.name) == 8 and each.is_file() and each.stat().st_size <= 4]
         excused += [each for each in files if (each / "_remote_module_non_scriptable.py").exists()]  # torch 2.9's own
         self.problems += [("leftovers", str(each)) for each in files if each not in excused]

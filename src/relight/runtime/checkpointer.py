@@ -25,6 +25,7 @@ from relight.record.shm import PersistState, SharedMemory
 from relight.runtime.resume import Saved, newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.runtime.script_position import ScriptPosition
+from relight.runtime.signals import workers_may_die
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.distributed.rank_ownership import part_of, without_replicas
 from relight.state.inventory import State
@@ -188,7 +189,7 @@ class Checkpointer(LoopListener):
             self._said_device = True
             self._events.on_device(next((parameter.device.type for parameter in self._loop.models.parameters), None))
         schedule.begin_snapshot(step)
-        with self._warn_once, torch.no_grad():
+        with self._warn_once, torch.no_grad(), workers_may_die():
             ranks_agree_on_steps = schedule.decision or self.provider.automatic
             share, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
             in_parts = part is not None or (self._events.ranks > 1 and self._position.is_kept)

@@ -199,7 +199,7 @@ def patient_with_ctrl_c() -> AbstractContextManager[None]:
 
 
 def workers_may_die() -> AbstractContextManager[None]:
-    """Keep a worker's death from ending a rescue. torch answers it with an exception wherever the main thread is."""
+    """Keep a worker's death from spoiling a save. torch answers it with an exception wherever the main thread is."""
     handler = signal.getsignal(signal.SIGCHLD)
     if not callable(handler):
         return nullcontext()
