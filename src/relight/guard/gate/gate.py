@@ -20,7 +20,7 @@ from relight.guard.errors import BadBatchError, error_for, incident_in
 from relight.guard.gate.consensus import MaxSeverity, RankConsensus
 from relight.guard.gate.late import LateCheck, Unsuitable, can_judge_on_device
 from relight.guard.gate.optimizers import SharedGradients
-from relight.guard.gate.pending_checks import PendingChecks
+from relight.guard.gate.pending_checks import MAX_PENDING_CHECKS, PendingChecks
 from relight.guard.gate.rollback import Rollback
 from relight.guard.gate.skips import SkipBudget
 from relight.guard.gate.trial import Trial
@@ -51,7 +51,6 @@ _SEVERITIES = (
 )
 _ONLY_GRADIENTS = 1
 _MAX_NAN_OVERFLOWS = 10
-_MAX_PENDING_CHECKS = 4096
 
 
 class Gate(LoopListener):
@@ -173,7 +172,7 @@ class Gate(LoopListener):
 
     def pending(self) -> PendingChecks:
         """Return the checks that the next `check` or `flush` answers for. If they have piled up, that may be now."""
-        if len(self._window.pending) > _MAX_PENDING_CHECKS:
+        if len(self._window.pending) > MAX_PENDING_CHECKS:
             self._flush_if_bad()
         return self._window.pending
 

@@ -19,6 +19,7 @@ from relight.torch_utils.finite import read_scalars
 
 # The values themselves only improve the message and spare a second check, so they may keep little memory in use.
 _KEPT_BYTES = 16 << 20
+MAX_PENDING_CHECKS = 4096  # Past that they are read early, as in a long loop without an update.
 
 
 @dataclass(slots=True)

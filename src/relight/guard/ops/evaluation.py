@@ -7,12 +7,10 @@ from types import FrameType
 from typing import Any
 
 from relight.attribution.violation import Violation
-from relight.guard.gate.pending_checks import PendingChecks
+from relight.guard.gate.pending_checks import MAX_PENDING_CHECKS, PendingChecks
 from relight.torch_utils import compat
 from relight.torch_utils.callsite import outermost_module_call
 from relight.torch_utils.tracing import ignore_frames
-
-_MAX_PENDING_CHECKS = 4096
 
 
 class EvaluationChecks(threading.local):
@@ -27,7 +25,7 @@ class EvaluationChecks(threading.local):
         """Return the checks that will be read when the present call returns, or None if an op is to be checked now."""
         tracer = sys.gettrace()
         if self._pending is not None:
-            if tracer is ignore_frames and len(self._pending) < _MAX_PENDING_CHECKS:
+            if tracer is ignore_frames and len(self._pending) < MAX_PENDING_CHECKS:
                 return self._pending
             self._read(is_last=tracer is not ignore_frames)
         elif tracer in (None, ignore_frames) and (frame := outermost_module_call()):  # A debugger comes first.
