@@ -1,5 +1,6 @@
 """`relight resume` leads a script that has no code for it back to where it was killed."""
 
+import json
 import random
 import re
 import shutil
@@ -140,6 +141,38 @@ def test_a_script_that_no_longer_fits_is_refused_and_nothing_is_lost(project):
         assert sorted(project.path.glob("relight-runs/*/checkpoints/*")) == checkpoints
     project.write(HEAD + SHAPES["mnist"])
     assert project.relight("resume").stdout == project.python("train.py").stdout
+
+
+def test_a_checkpoint_that_lacks_the_model_is_refused(project):
+    killed(project, "mnist", 11)
+    for path in project.path.glob("relight-runs/*/checkpoints/*/checkpoint.json"):
+        manifest = json.loads(path.read_text())
+        del manifest["objects"]["model"], manifest["crc32"]
+        path.write_text(json.dumps(manifest))
+    result = project.relight("resume")
+    assert (result.returncode > 0, result.stdout) == (True, "")
+    assert "the checkpoint has no model" in result.stderr
+
+
+def test_a_dict_that_another_thread_fills_does_not_spoil_a_snapshot(project):
+    script = project.write("""
+        import itertools, sys, threading, torch
+        sys.setswitchinterval(1e-5)
+        seen = {}
+        def fill():
+            for count in itertools.count():
+                seen[str(count)] = count
+                seen.pop(str(count - 40 - count % 2 * 2), None)
+        threading.Thread(target=fill, daemon=True).start()
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(300):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+    """)
+    result = project.relight("run", "--snapshot-every=1", script)
+    assert (result.returncode, project.report()["steps"]) == (0, 300)
+    assert "failed" not in result.stderr
 
 
 def test_a_checkpoint_of_format_1_has_no_place(project):

@@ -29,6 +29,8 @@ from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.format import counted, listed
 
+_VITAL = ("model", "optimizer")
+
 
 class Reentry(LoopListener):
     """Answers the rewritten loops' headers until the script is back where the checkpoint was taken.
@@ -152,7 +154,7 @@ class Reentry(LoopListener):
         objects, entries = {}, self._source.entries
         for name, path in self._saved["variables"]["entries"].items():
             with suppress(LookupError):
-                if (obj := scopes.get(path)) is not None:
+                if name in entries and (obj := scopes.get(path)) is not None:
                     objects[name] = bare(obj)
         if all_of_it:
             self._training.loop.models.search()
@@ -172,7 +174,9 @@ class Reentry(LoopListener):
         objects, homeless = self._put_back(levels, all_of_it=True)
         missing = [name for name, entry in source.entries.items() if entry.kind != LOOSE_TENSORS]
         missing = [name for name in missing if name not in (LOOPS, *objects)]
-        if vital := [name for name in missing if name in ("model", "optimizer")]:
+        if lost := [name for name in _VITAL if name in saved["variables"]["entries"] and name not in source.entries]:
+            self._refuse(f"the checkpoint has no {listed(lost)}")
+        if vital := [name for name in missing if name in _VITAL]:
             self._refuse(f"the script has nothing that the saved {listed(vital)} would fit")
         training.gate.resume(saved["skipped"], module_flags.restore(objects, saved["extras"]))
         self._position.buckets.rebuild(saved.get("buckets", []))

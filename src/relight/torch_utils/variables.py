@@ -111,7 +111,8 @@ def _named_members(name: str, value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, _OPAQUE):
         return []
-    pairs = islice(dict.items(value) if issubclass(kind, dict) else members_of(value), _MAX_MEMBERS)
+    # In one native call: a thread or a signal's handler may add to a dict meanwhile.
+    pairs = list(islice(dict.items(value) if issubclass(kind, dict) else members_of(value), _MAX_MEMBERS))
     if kind in (list, tuple):
         return [(f"{name}_{index}", item) for index, item in pairs]
     return [(name if key == "module" else key, member) for key, member in pairs if isinstance(key, str)]
