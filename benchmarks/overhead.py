@@ -3,7 +3,8 @@
     python benchmarks/overhead.py [--device cuda] [--models NAME ...] [--scales 1] [--launches 3] [--turns 20]
 
 Both processes are alive at once and take turns, so that they see the same machine. They are launched several times,
-because a process's speed depends on where its memory happens to lie. `--control` sets python against python.
+because a process's speed depends on where its memory happens to lie. `--control` sets python against python, and
+`--floor` against floor.py.
 
 Three things steady both processes:
 - The batch is enlarged until a trial step takes `--least-step-ms`. The machine may be faster afterwards.
@@ -24,6 +25,7 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).resolve().with_name("workloads.py")
 PLAIN, PROTECTED = [sys.executable], [sys.executable, "-m", "relight", "run"]
+FLOOR = [sys.executable, SCRIPT.with_name("floor.py")]
 STRETCHED = ("Transformer", "ConvNet", "GraphNet", "Compiled")  # The others have a size of their own.
 TURN_S = 0.25
 WARM_UP_STEPS = 8
@@ -81,9 +83,9 @@ def main():
     parser.add_argument("--launches", type=int, default=3)
     parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--least-step-ms", type=float, default=30)
-    parser.add_argument("--control", action="store_true")
+    parser.add_argument("--control", dest="other", action="store_const", const=PLAIN, default=PROTECTED)
+    parser.add_argument("--floor", dest="other", action="store_const", const=FLOOR)
     args = parser.parse_args()
-    other = PLAIN if args.control else PROTECTED
     counts_syncs = "CUDA_HOST" in os.environ
     heads = "| Model | Scale | Plain step | Ratio: median launch | Range of launches | Quartiles of turns |"
     print(heads + " Added syncs |" * counts_syncs + "\n" + "|---" * (6 + counts_syncs) + "|")
@@ -92,7 +94,7 @@ def main():
             workload = model, scale, args.device
             is_stretched = args.least_step_ms and model in STRETCHED
             stretch = stretch_for(args.least_step_ms / 1e3, *workload) if is_stretched else 1
-            results = [launch(other, args.turns, *workload, stretch) for _ in range(args.launches)]
+            results = [launch(args.other, args.turns, *workload, stretch) for _ in range(args.launches)]
             launches, syncs = zip(*results, strict=True)
             ratios, turns = sorted(map(ratio, launches)), [turn for each in launches for turn in each]
             low, _, high = statistics.quantiles(protected / plain for plain, protected in turns)

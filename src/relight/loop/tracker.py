@@ -140,14 +140,7 @@ class LoopTracker:
 
     def begin_batch(self, *, may_save: bool = False) -> bool:
         """Note that the script asks for a batch, and return whether it does so with no gradients pending."""
-        self.leave_update()
-        compat.unobserved(self.notice_update)
-        self._steps.note_batch()
-        self._notice_zeroed_gradients()
-        if idle := self.phase is StepPhase.IDLE:
-            compat.unobserved(self._tell, LoopListener.on_batch_boundary, self.step, may_save=may_save)
-        self._expect_forward()
-        return idle
+        return compat.unobserved(self._begin_batch, may_save)
 
     @contextmanager
     def batch_boundary(self) -> Iterator[bool]:
@@ -280,6 +273,16 @@ class LoopTracker:
         self.set_step(step)
         self._tell(LoopListener.on_resume, step)
 
+    def _begin_batch(self, may_save: bool) -> bool:
+        self.leave_update()
+        self.notice_update()
+        self._steps.note_batch()
+        self._notice_zeroed_gradients()
+        if idle := self.phase is StepPhase.IDLE:
+            self._tell(LoopListener.on_batch_boundary, self.step, may_save=may_save)
+        self._expect_forward()
+        return idle
+
     def _add_pass(self, losses: Sequence[Tensor | float], *, by_hand: bool) -> None:
         self._passes.append(BackwardPass(losses, current_site(), self.batches.candidates(), by_hand))
         del self._passes[:-_MAX_PASSES]
@@ -300,9 +303,12 @@ class LoopTracker:
 
     def _first_gradient(self) -> tuple[int, int] | None:
         """Return numbers that change when the script replaces the gradients or writes to them."""
-        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
-        gradients = (parameter.grad for parameter in itertools.chain.from_iterable(groups))
-        return next(((id(gradient), compat.version(gradient)) for gradient in gradients if gradient is not None), None)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if (gradient := parameter.grad) is not None:
+                        return id(gradient), compat.version(gradient)
+        return None
 
     def _tell(self, event: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Call the event's listeners. A fault in one of them keeps neither the others nor the script from going on."""

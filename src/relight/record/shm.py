@@ -62,7 +62,7 @@ class Slot:
 
     @property
     def size(self) -> int:
-        return os.fstat(self.descriptor).st_size
+        return self.file.size()
 
     def manifest(self) -> dict[str, Any]:
         _, offset, length, _ = self._header()
@@ -200,7 +200,7 @@ class SharedMemory:
 
     def signal_count(self) -> int:
         try:
-            return os.lseek(self._files[3].fileno(), 0, os.SEEK_END)
+            return self._files[3].size()
         except (OSError, IndexError):
             return 0
 

@@ -40,6 +40,7 @@ _TORCH_FILES = {
     "optim/optimizer.py": _Origin.OPTIMIZER,
 }
 _STEP_WRAPPER = "wrapper"
+_HIDDEN = _Origin.HIDDEN  # Most frames are, and an enum is slow to give a member.
 
 
 @dataclass(slots=True)
@@ -58,11 +59,12 @@ class CallSite:
 
 
 def current_site() -> CallSite:
-    return _site_of(_stack())
+    return _site_of(_stack(), {})
 
 
 def site_of_traceback(trace: TracebackType | None) -> CallSite:
-    return _site_of(reversed(list(traceback.walk_tb(trace))))
+    entries = list(traceback.walk_tb(trace))
+    return _site_of([frame for frame, _ in reversed(entries)], dict(entries))
 
 
 def place_in_worker(message: str) -> tuple[str, int] | None:
@@ -77,13 +79,13 @@ def innermost_module_call(trace: TracebackType | None) -> FrameType | None:
 
 
 def outermost_module_call() -> FrameType | None:
-    calls = [frame for frame, _ in _stack() if frame.f_code.co_name == MODULE_CALL]
+    calls = [frame for frame in _stack() if frame.f_code.co_name == MODULE_CALL]
     return next((frame for frame in reversed(calls) if _origin(frame.f_code.co_filename) is _Origin.MODULE), None)
 
 
 def running_frames() -> list[FrameType]:
     """Return the frames of the script and of its libraries, outermost first."""
-    return [frame for frame, _ in _stack() if is_users(frame)][::-1]
+    return [frame for frame in _stack() if is_users(frame)][::-1]
 
 
 def optimizer_steps_under_way() -> int:
@@ -116,25 +118,28 @@ def is_script_file(filename: str) -> bool:
     return _origin(filename) is _Origin.USER
 
 
-def _stack() -> Iterator[tuple[FrameType, int | None]]:
-    frame = inspect.currentframe()
+def _stack() -> list[FrameType]:
+    """Return the frames of the callers, innermost first. The caller's own is left out, or it would hold itself."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
     while frame := frame and frame.f_back:
-        yield frame, None  # Working out a line number is slow, and only one is wanted.
+        frames.append(frame)
+    return frames
 
 
-def _site_of(frames: Iterable[tuple[FrameType, int | None]]) -> CallSite:
-    """Read a call site from frames and their lines, innermost first."""
+def _site_of(frames: Iterable[FrameType], lines: dict[FrameType, int]) -> CallSite:
+    """Read a call site from frames, innermost first. `lines` has those that they were at, if they have moved on."""
     site = CallSite()
     place = in_library = None
-    for frame, line in frames:
+    for frame in frames:
         code = frame.f_code
         origin = _origin(code.co_filename)
-        if origin is _Origin.HIDDEN:
+        if origin is _HIDDEN:
             continue
         if origin is _Origin.USER:
-            place = place or (frame, line)
+            place = place or frame
         elif origin is _Origin.LIBRARY:
-            in_library = in_library or (frame, line)
+            in_library = in_library or frame
         elif origin is _Origin.MODULE:
             if code.co_name == MODULE_CALL:
                 # Only this frame's locals are read: reading any other's would keep its deleted tensors alive.
@@ -150,7 +155,7 @@ def _site_of(frames: Iterable[tuple[FrameType, int | None]]) -> CallSite:
         elif code.co_name == _STEP_WRAPPER:
             site.phase = site.phase or "optimizer"
     if place := place or in_library:
-        site.file, site.line = place[0].f_code.co_filename, place[1] or place[0].f_lineno
+        site.file, site.line = place.f_code.co_filename, lines.get(place) or place.f_lineno
     return site
 
 

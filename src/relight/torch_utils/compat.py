@@ -30,6 +30,9 @@ FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 DispatchMode = TorchDispatchMode
 leaves_in = tree_leaves
 no_torch_function = torch._C.DisableTorchFunction
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_graph_task = torch._C._current_graph_task_id
 
 # The dispatcher
 
@@ -90,15 +93,11 @@ def interception_points(op: Op) -> list[Interception]:
     return points
 
 
-def in_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
 @may_sync
 def unobserved(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Call a function of relight's, hidden from the script's tensor subclasses and modes, which may log or trace."""
     with no_torch_function():
-        if not in_dispatch_mode():
+        if not _dispatch_modes():
             return function(*args, **kwargs)
         with _disable_current_modes():
             return function(*args, **kwargs)
@@ -134,7 +133,7 @@ def script_like(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Ca
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def in_function_transform() -> bool:
@@ -145,10 +144,6 @@ def in_function_transform() -> bool:
 def in_custom_function() -> bool:
     """Return whether a `Function.forward` is running. Unlike `no_grad`, it turns forward-mode gradients off too."""
     return not torch._C._is_fwd_grad_enabled()
-
-
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node() -> Node | None:
@@ -233,7 +228,8 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def version(tensor: Tensor) -> int:
     """Return a count of the in-place ops on a tensor, except those on `.data` and batch norm's own."""
-    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+    is_lazy = type(tensor) is not Tensor and nn.parameter.is_lazy(tensor)
+    return 0 if is_lazy or tensor.is_inference() else tensor._version
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -21,7 +21,9 @@ def leaves_of(data: object) -> Leaves:
 
     This runs in every step, so its depth and breadth are bounded.
     """
-    return dict(islice(_walk(data, ()), _MAX_LEAVES))
+    leaves: Leaves = {}
+    _add_leaves(leaves, data, ())
+    return leaves
 
 
 def path_name(path: Path) -> str:
@@ -57,13 +59,15 @@ def map_leaves(change: Callable[[Any], Any], obj: Any, is_leaf: Callable[[Any], 
     return result
 
 
-def _walk(data: object, path: Path) -> Iterator[tuple[Path, Tensor]]:
+def _add_leaves(leaves: Leaves, data: object, path: Path) -> None:
     if isinstance(data, Tensor):
-        if data.layout == torch.strided and not data.is_nested and not data.requires_grad:
-            yield path, data
+        if data.layout is torch.strided and not data.is_nested and not data.requires_grad:
+            leaves[path] = data
     elif len(path) < _MAX_DEPTH and not isinstance(data, (str, bytes, int, float, type)):
         for key, child in islice(_children(data, any_object=True) or (), _MAX_LEAVES):
-            yield from _walk(child, (*path, key))
+            if len(leaves) == _MAX_LEAVES:
+                break
+            _add_leaves(leaves, child, (*path, key))
 
 
 def _children(obj: Any, any_object: bool = False) -> Iterable[tuple[Any, Any]] | None:

@@ -47,6 +47,10 @@ class Descriptor:
         self._take(moved_up(self._reopen(), self._number))
         return self._number
 
+    def size(self) -> int:
+        """Return the file's size. Raises OSError if it is lost."""
+        return (self._status() or os.fstat(self.fileno())).st_size
+
     def close(self) -> None:
         if self._status():
             os.close(self._number)

@@ -31,7 +31,7 @@ class WeakMap(Generic[Key, Value]):
         entries[identity] = reference, value
 
     def __iter__(self) -> Iterator[Key]:
-        return iter([key for key, _ in self.items()])
+        return iter([key for reference, _ in self._entries.copy().values() if (key := reference()) is not None])
 
     def __len__(self) -> int:
         return len(self._entries)
