@@ -3,6 +3,7 @@
 python benchmarks/explain.py [MEGABYTES]
 """
 
+import gzip
 import os
 import random
 import subprocess
@@ -20,6 +21,9 @@ PROGRESS = b"2025-01-01 10:00:00 INFO step %d | loss %.4f | lr 3.0e-04 | request
 KINDS: dict[str, Callable[[random.Random], bytes]] = {
     "progress lines": lambda draw: PROGRESS % (draw.randrange(10**6), draw.random(), draw.getrandbits(64)),
     "a flood of asserts": lambda draw: ASSERT % (draw.randrange(999), draw.randrange(128)),
+    "JSON lines": lambda draw: b'{"log":"%s\\n","stream":"stderr"}\n' % KINDS["progress lines"](draw).strip(),
+    "CSV": lambda draw: b'1760000000000,"%s"\n' % KINDS["progress lines"](draw).strip(),
+    "gzip": lambda draw: KINDS["progress lines"](draw),
     "one line": lambda draw: b"%x " % draw.getrandbits(256),
 }
 
@@ -29,7 +33,8 @@ def write(path: Path, kind: str, megabytes: int) -> None:
     piece = bytearray()
     while len(piece) < 1_000_000:
         piece += KINDS[kind](draw)
-    with path.open("wb") as file:
+    with gzip.open(path, "wb", compresslevel=1) if kind == "gzip" else path.open("wb") as file:
+        file.write(b"timestamp,message\n" if kind == "CSV" else b"")
         for _ in range(megabytes):
             file.write(piece)
         file.write(FAILURE)
@@ -57,7 +62,8 @@ def main(megabytes: int) -> None:
             quarter_s, _ = measure(EXPLAIN, path)
             write(path, kind, megabytes)
             whole_s, peak_mb = measure(EXPLAIN, path)
-            reading = "" if kind == "one line" else f", {whole_s / measure(READ_LINES, path)[0]:.1f}x a loop over lines"
+            has_lines = kind not in ("one line", "gzip")
+            reading = f", {whole_s / measure(READ_LINES, path)[0]:.1f}x a loop over lines" if has_lines else ""
             print(
                 f"{megabytes} MB, {kind}: {whole_s:.1f} s, {whole_s / quarter_s:.1f}x a quarter of it{reading}; "
                 f"{peak_mb:.0f} MB, {peak_mb / short_mb:.1f}x a short log"

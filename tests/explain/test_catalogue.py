@@ -1,12 +1,19 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from relight.diagnose.logs.explain import explain_text
-from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error
+from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error, recognize
 from relight.incidents.causes.phrases import normalize, phrases_of
+from relight.incidents.causes.schema import Confidence
 from support.logs import MESSAGES, PROGRESS, traceback
+
+
+def is_conditional(pattern):
+    return bool(pattern.line or pattern.near or pattern.raised_in)
 
 
 @pytest.mark.parametrize("name", CAUSES)
@@ -17,13 +24,33 @@ def test_every_row_is_found_and_has_advice(name):
     assert bool(cause.patterns) == (message is not None)
     if message is not None:
         found = explain_text(PROGRESS + traceback(message))
-        assert (found.cause, found.certain) == (name, name != "exception")
+        is_sure = any(pattern.confidence is Confidence.SURE for pattern in cause.patterns)
+        assert (found.cause, found.certain) == (name, is_sure)
         assert found.evidence == [message]
-        assert cause_of_error(message) is cause
+        assert cause_of_error(message).name == (name if is_sure else "exception")
+
+
+@pytest.mark.parametrize("name", [name for name in CAUSES if CAUSES[name].patterns and name != "exception"])
+def test_no_wording_of_a_row_is_taken_for_another_cause(name):
+    unconditional = [
+        pattern
+        for pattern in CAUSES[name].patterns
+        if pattern.confidence is not Confidence.WEAK and not is_conditional(pattern)
+    ]
+    texts = [
+        re.sub(rb"\\d\{.*?\}|\.\{.*?\?", b"7", phrase.pattern) for each in unconditional for phrase in each.phrases
+    ]
+    found = {text: recognize(f"Error: {text.decode()}") for text in texts}
+    assert {text: each and each.cause.name for text, each in found.items() if not each or each.cause.name != name} == {}
+
+
+def test_the_manual_lists_every_cause():
+    manual = (Path(__file__).parents[2] / "docs/explain.md").read_text()
+    assert [name for name in CAUSES if f"`{name}`" not in manual] == []
 
 
 def test_no_phrase_is_so_short_that_it_matches_by_chance():
-    unguarded = [phrase for _, pattern, phrase in all_phrases() if not (pattern.line or pattern.near)]
+    unguarded = [phrase for _, pattern, phrase in all_phrases() if not is_conditional(pattern)]
     assert [phrase.pattern for phrase in unguarded if len(phrase.pattern) < 9] == []
 
 

@@ -60,7 +60,7 @@ def test_headlines(log, start):
 def test_json_from_a_pipe():
     assert json.loads(explain("--json", stdin=PROGRESS).output) == {
         "cause": None,
-        "certain": True,
+        "certain": False,
         "evidence": [],
         "advice": [],
     }
@@ -77,7 +77,8 @@ def test_only_a_notebooks_outputs_count():
     ("content", "complaint"),
     [
         (None, "No such file or directory"),
-        (gzip.compress(b"text", mtime=0), "zcat FILE | relight explain -"),
+        (gzip.compress(PROGRESS.encode(), mtime=0)[:-20], "damaged compressed file"),
+        pytest.param(b'time,message\n1,"' + b"text\n" * 300_000, "damaged CSV", id="an open quote"),
         (b"PK\x03\x04" + bytes(99), "a checkpoint"),
         (bytes(4096), "is binary"),
         (notebook().encode()[:-9], "damaged notebook"),

@@ -15,6 +15,12 @@ def watchdog(rank: int, call: str = "ALLREDUCE", sequence: int = 90) -> str:
     )
 
 
+def raised_in(file: str, error: str, function: str = "call") -> str:
+    """Return a traceback that goes from the script into this file of an installed package."""
+    frame = f'  File "/env/lib/python3.11/site-packages/{file}", line 9, in {function}\n    go()\n'
+    return traceback(frame + error)
+
+
 def traceback(error: str, source: str = "loss = model(batch)") -> str:
     return (
         "Traceback (most recent call last):\n"
@@ -32,7 +38,7 @@ def on_rank(rank: int, text: str) -> str:
     return "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines())
 
 
-# One message for each cause. No log names a memory leak: only a live run can show one.
+# One message for each cause. None stands for a cause that only figures show.
 MESSAGES = {
     "label-out-of-range": ASSERT.format("t >= 0 && t < n_classes"),
     "index-out-of-range": "IndexError: index out of range in self",
@@ -62,6 +68,47 @@ MESSAGES = {
     "rendezvous-failed": "DistStoreError: Timed out after 901 seconds waiting for clients. 3/4 clients joined.",
     "collective-timeout": watchdog(2).strip(),
     "peer-died": PEER_CLOSED,
+    "unsupported-on-device": "RuntimeError: Current CUDA Device does not support bfloat16.",
+    "more-ranks-than-gpus": "Duplicate GPU detected : rank 5 and rank 1 both on CUDA device 3b000",
+    "interconnect-failed": "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 4096 : CUDA error 2",
+    "build-tools-missing": "/tmp/build/main.c:5:10: fatal error: Python.h: No such file or directory",
+    "kernel-resources": "RuntimeError: CUDA error: too many resources requested for launch",
+    "shared-compile-cache": "OSError: [Errno 116] Stale file handle: '/nfs/me/.triton/cache/AB/add.json'",
+    "compile-failed": "RuntimeError: accessing tensor output of CUDAGraphs that has been overwritten",
+    "corrupt-sample": "PIL.UnidentifiedImageError: cannot identify image file 'cats/17.jpg'",
+    "empty-dataset": "ValueError: num_samples should be a positive integer value, but got num_samples=0",
+    "image-tokens-truncated": "ValueError: Video features and video tokens do not match, tokens: 8, features: 12",
+    "sequence-too-long": "NotImplementedError: sequence_length=700 is larger than max_length=512",
+    "dataset-format": "ValueError: The model did not return a loss from the inputs",
+    "batch-of-one": "ValueError: Expected more than 1 value per channel when training",
+    "unpicklable-for-workers": "multiprocessing.pool.MaybeEncodingError: cannot pickle 'generator' object",
+    "missing-main-guard": "An attempt has been made to start a new process before the current process has finished",
+    "sharded-parameter": "RuntimeError: aten.add.Tensor: got mixed torch.Tensor and DTensor",
+    "meta-tensor": "NotImplementedError: Cannot copy out of meta tensor; no data!",
+    "weights-only-load": "_pickle.UnpicklingError: Weights only load failed.",
+    "tied-weights-save": "RuntimeError: Some tensors share memory: [{'head.weight', 'words.weight'}]",
+    "checkpoint-mismatch": "RuntimeError: Missing key in checkpoint state_dict: head.bias.",
+    "in-place-autograd": "RuntimeError: a leaf Variable that requires grad is being used in an in-place operation.",
+    "backward-twice": "RuntimeError: Trying to backward through the graph a second time",
+    "loss-without-gradient": "RuntimeError: element 1 of tensors does not require grad",
+    "recompute-mismatch": "CheckpointError: trying to save more tensors during recomputation",
+    "fp16-weights-with-scaler": "ValueError: Attempting to unscale FP16 gradients.",
+    "version-conflict": "ImportError: tokenizers<0.20 is required for a normal functioning of this module, but found",
+    "missing-package": "ModuleNotFoundError: No module named 'flash_attn'",
+    "too-many-open-files": "OSError: [Errno 24] Too many open files",
+    "download-failed": "OSError: You are trying to access a gated repo.",
+    "storage-error": "OSError: [Errno 116] Stale file handle",
+    "permission-denied": "PermissionError: [Errno 13] Permission denied: '/.cache'",
+    "missing-file": "FileNotFoundError: [Errno 2] No such file or directory: 'train.csv'",
+    "text-encoding": "UnicodeDecodeError: 'charmap' codec can't decode byte 0x9d in position 7",
+    "tokenizer-setup": "ValueError: Asking to pad but the tokenizer does not have a padding token.",
+    "invalid-configuration": "train.py: error: unrecognized arguments: --epoch 3",
+    "tracker-failed": "wandb.errors.UsageError: api_key not configured (no-tty).",
+    "too-many-threads": "RuntimeError: can't start new thread",
+    "unsaveable-state": "ValueError: You are trying to save a non contiguous tensor: `conv.weight`",
+    "no-learning-signal": "ZeroDivisionError: All labels in your dataset are -100.",
+    "learning-rate-zero": None,
+    "divergence": None,
     "hang": "RuntimeError: DataLoader timed out after 60 seconds",
     "time-limit": TIME_LIMIT,
     "killed": "slurmstepd: error: *** JOB 77 ON gpu4 CANCELLED AT 2025-03-01T04:00:00 DUE TO PREEMPTION ***",

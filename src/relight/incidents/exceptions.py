@@ -5,9 +5,10 @@ else decides from the incident's fields.
 """
 
 import re
+import traceback
 from contextlib import suppress
 
-from relight.incidents.causes.catalogue import cause_of_error
+from relight.incidents.causes.catalogue import recognize
 from relight.incidents.incident import Incident
 from relight.util.own_faults import is_own_mistake, own_line
 
@@ -17,14 +18,18 @@ MAX_QUOTED_CHARACTERS = 400
 def incident_of_exception(error: BaseException) -> Incident:
     """Return an incident with the exception's cause, summary and advice, and nothing of where it happened."""
     text = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
-    cause, summary = cause_of_error(text), _summary_line(text)[:MAX_QUOTED_CHARACTERS]
+    summary = _summary_line(text)[:MAX_QUOTED_CHARACTERS]
     if is_own_mistake(error):
         details = [f"It was raised in {own_line(error)}: probably relight's fault, not the script's."]
         return Incident(cause="exception", summary=summary, details=details, error_type=type(error).__name__)
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = recognize(text, [(code.co_filename, code.co_name) for code in codes])
+    # A guess gives its advice, but not its name, on which restarts are decided.
     return Incident(
-        cause=cause.name,
+        cause=found.cause.name if found and found.certain else "exception",
         summary=summary,
-        advice=[] if cause.name == "exception" else list(cause.advice),
+        details=[f"Probable cause: {found.cause.title}."] if found and not found.certain else [],
+        advice=found.advice if found else [],
         error_type=type(error).__name__,
         worker_died="DataLoader worker (pid" in summary,
         device_error="CUDA error" in summary or "cuDNN" in summary,

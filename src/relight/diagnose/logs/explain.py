@@ -9,6 +9,7 @@ from relight.diagnose.logs.collectives import CollectiveWait, disagreeing_waits
 from relight.diagnose.logs.findings import LogFinding, findings_in
 from relight.diagnose.logs.gpu_memory import read_figures
 from relight.diagnose.logs.log import Log
+from relight.diagnose.logs.metrics import Trend, lasting_trend
 from relight.diagnose.logs.prefilter import prefilter
 from relight.diagnose.logs.root_cause import rank_at_fault, root_of
 from relight.diagnose.logs.source import in_blocks, read_text
@@ -32,8 +33,8 @@ _LATE_ERRORS = "The GPU reports errors late: unless CUDA_LAUNCH_BLOCKING=1 was s
 class Explanation:
     """What a log shows.
 
-    With no cause and no evidence the log is healthy. With evidence alone, something failed, and the log does not show
-    why.
+    With no cause and no evidence nothing was recognised. With evidence alone, something failed, and the log does not
+    show why.
     """
 
     cause: str | None = None
@@ -91,6 +92,7 @@ def _of_root(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> Expl
     notes, first_steps = read_figures(message) if root.cause.name == "gpu-out-of-memory" else ([], [])
     if root.pattern and root.pattern.note:
         notes.append(root.pattern.note)
+    matched = (finding.pattern for finding in findings if finding.cause is root.cause and finding.pattern)
     if frame and root.cause.asynchronous and _came_from_gpu(root, log):
         notes.append(_LATE_ERRORS)
     if root.outlived:
@@ -99,13 +101,31 @@ def _of_root(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> Expl
         notes.append("The log has this as a warning.")
     return Explanation(
         cause=root.cause.name,
-        certain=root.confidence is Confidence.SURE and not root.outlived,
+        certain=_is_certain(root, findings),
         evidence=_evidence(root, findings, log),
-        advice=[*first_steps, *root.cause.advice],
+        advice=[*first_steps, *root.cause.advice_for(matched)],
         notes=notes + _other_failures(root, findings),
         frame=frame,
         rank=rank_at_fault(root, log),
         line=log.lines[root.index].number,
+    )
+
+
+def _is_certain(root: LogFinding, findings: Sequence[LogFinding]) -> bool:
+    """Return whether the root is more than a guess. A warning is, only if an error bears it out."""
+    errors = (finding.cause for finding in findings if not finding.warning)
+    borne_out = any(cause is root.cause or root.cause.name in cause.follows for cause in errors)
+    return root.confidence is Confidence.SURE and not root.outlived and borne_out
+
+
+def _of_trend(trend: Trend, log: Log) -> Explanation:
+    first, last = (log.lines[trend.readings[end].line_index] for end in (0, -1))
+    return Explanation(
+        cause=trend.cause,
+        evidence=[_quoted(first.text), _quoted(last.text)],
+        notes=[trend.note],
+        advice=list(CAUSES[trend.cause].advice),
+        line=first.number,
     )
 
 
@@ -167,7 +187,7 @@ def _other_failures(root: LogFinding, findings: Sequence[LogFinding]) -> list[st
 
 
 def _without_cause(log: Log) -> Explanation:
-    """Explain a log with no finding: it is healthy, unless a launcher gave up or a traceback breaks off."""
+    """Explain a log with no finding: a launcher may have given up, a traceback break off, or the figures be bad."""
     if not log.lines:
         return Explanation(notes=["The log is empty."])
     signs = [index for index, line in enumerate(log.lines) if re.search(_LAUNCHER_GAVE_UP, line.text)]
@@ -176,9 +196,11 @@ def _without_cause(log: Log) -> Explanation:
     last_lines = range(len(log.lines))[-_LAST_LINES:]
     signs += [index for index in last_lines if re.match(_FATAL_LINE, log.lines[index].body)]
     signs = [index for index in dict.fromkeys(signs) if not log.goes_on_after(index)]
+    if not signs and (trend := lasting_trend(log)):
+        return _of_trend(trend, log)
     if not signs:
         survived = any(raised.named for raised in log.raised)
-        return Explanation(certain=True, notes=["The log shows an exception, but the run went on."] if survived else [])
+        return Explanation(notes=["The log shows an exception, but the run went on."] if survived else [])
     return Explanation(
         evidence=[_quoted(log.lines[index].text) for index in signs[:_MAX_QUOTED_FINDINGS]],
         advice=[

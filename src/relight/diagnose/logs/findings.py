@@ -11,15 +11,19 @@ from relight.incidents.causes.schema import Cause, Confidence, Pattern
 
 _MAX_AT_EACH_END = 100  # matches of one phrase; a kernel prints its assert once for each thread
 _REACH = 200  # characters around a match in which the program may say that it coped
-# NCCL logs its errors as WARN.
-_HARMLESS_LEVEL = r"Warning\b|WARNING|(?<!NCCL )\bWARN\b|\bwarning:|\bINFO\b|\bDEBUG\b|\[W\d* |\bW\d{4} | [WI] \w+/"
+# NCCL logs its errors as WARN, and Airflow all of a task's output as INFO.
+_HARMLESS_LEVEL = (
+    r"Warning\b|WARNING|(?<!NCCL )\bWARN\b|\bwarning:|(?<!\} )\bINFO\b|\bDEBUG\b|\[W\d* |\bW\d{4} | [WI] \w+/"
+)
 _ERROR_LEVEL = r"Error\b|ERROR|\berror:|Exception: |Assertion|FAIL"
 _HYPOTHETICAL = r"(?i)\b(?:if you|in case of|to (?:avoid|prevent)|(?:may|might|can|could) (?:cause|lead|result))[^.:]*$"
 _HANDLED = r"(?i)\b(?:retrying|will retry|skipping|skipped\)|fall(?:ing|s)? back|to recover\b(?! this)|continuing)"
 _COPED = _HANDLED + r"|retry|skip|recover|reduc(?:ed|ing)|halv|trying|succeeded|decreas"
-_FINISHED = r"(?i)\b(?:training|run|job) (?:is |has |was )?(?:complete|finished|done|succeeded)|finished training"
 # These only say that some other process failed.
-_WRAPPERS = r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|Caught \w+ in |^\s*Exception:\s*$"
+_WRAPPERS = (
+    r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|Caught \w+ in |^\s*Exception:\s*$|"
+    r"RayTaskError|CheckpointException ranks"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,10 @@ def _matched(log: Log) -> Iterator[LogFinding]:
         matches = list(phrase.matches(log.normalized))
         del matches[_MAX_AT_EACH_END:-_MAX_AT_EACH_END]
         for match in matches:
-            if pattern.fits(match, log.text_of(match)) and (finding := _finding(cause, pattern, match, log)):
+            raised = log.raised_at(log.index_at(match.start()))
+            files = [frame.file for frame in raised.frames] if raised else []
+            text = log.text_of(match) + (f"\n{log.lines[raised.index].body}" if raised else "")
+            if pattern.fits(match, text, files) and (finding := _finding(cause, pattern, match, log)):
                 yield finding
 
 
@@ -68,9 +75,13 @@ def _finding(cause: Cause, pattern: Pattern, match: re.Match[bytes], log: Log) -
         if index < len(log.lines) - 1 or not log.lines[index].body.lstrip().startswith("raise "):
             return None
         confidence = Confidence.WEAK  # the paste ends one line before the error
+    if pattern.raised and not raised:
+        if pattern.confidence is not Confidence.SURE:
+            return None
+        confidence = Confidence.WEAK
     before = text[max(0, column - 2 * _REACH) : column]
     levels = re.findall(f"({_HARMLESS_LEVEL})|{_ERROR_LEVEL}", before + text[column:].partition(" ")[0])
-    warning = bool(levels and levels[-1])
+    warning = bool(levels[-1]) if levels else log.continues_warning(index)
     if warning and not pattern.in_warnings:
         return None
     if raised and raised.harmless and raised.index == index:
@@ -113,10 +124,10 @@ def _outlived(index: int, raised: ParsedException | None, log: Log) -> bool:
 
 
 def _coped_with(finding: LogFinding, log: Log) -> bool:
+    finished = log.finishes_after(finding.index)
     if not finding.outlived:
-        return False
-    if finding.warning or finding.confidence is not Confidence.SURE:
+        # A shell script may say "training finished" after a crash too, so that alone excuses only a warning.
+        return finished and finding.warning and finding.cause.name != "non-finite"
+    if finished or finding.warning or finding.confidence is not Confidence.SURE:
         return True
-    return any(re.search(_COPED, line.text) for line in log.around(finding.index, 1, 3)) or any(
-        re.search(_FINISHED, line.text) for line in log.lines[finding.index :][-10:]
-    )
+    return any(re.search(_COPED, line.text) for line in log.around(finding.index, 1, 3))

@@ -16,6 +16,12 @@ _NO_PROGRESS = r"(?i)\bnan\b|error|fail|srun|slurm"
 _FROM_OUTSIDE = r"slurmstepd|srun:|PBS:|elastic|exitcode|core dumped|Aborted|Killed|Terminated|Segmentation"
 _MIN_PROGRESS_LINES = 3  # One or two may just have been buffered
 _MESSAGE_LINES = 6
+_WARNING_LINES = 10
+_WARN_CALL = r"\s*(?:warnings\.)?warn\(|\s*queued_call\(\)"
+_FINISHED = (
+    r"(?i)\b(?:training|run|job) (?:is |has |was )?(?:complete|finished|done|succeeded)|finished training|"
+    r"train_runtime|Trainer.fit. stopped|\d epochs completed|exits successfully"
+)
 
 
 class Log:
@@ -34,6 +40,8 @@ class Log:
         for index, line in enumerate(self.lines):
             if index not in self.code and re.search(_PROGRESS, line.text) and not re.search(_NO_PROGRESS, line.text):
                 self._progress[line.rank].append(index)
+        finishes = (index for index, line in enumerate(self.lines) if re.search(_FINISHED, line.text))
+        self._last_finish = max((index for index in finishes if index not in self.code), default=-1)
 
     def index_at(self, offset: int) -> int:
         """Return the index of the line that holds this offset of `normalized`."""
@@ -47,9 +55,10 @@ class Log:
         return len(line.text) - len(line.body) + next(letters).start()
 
     def text_of(self, match: re.Match[bytes]) -> str:
-        """Return the line that holds a match in `normalized`, made whole again if it was wrapped there."""
+        """Return the line that holds a match in `normalized`, unwrapped: once with its prefix, and once without."""
         first, *wrapped = self.lines[self.index_at(match.start()) : self.index_at(match.end() - 1) + 1]
-        return first.text + "".join(line.body for line in wrapped)
+        rest = "".join(line.body for line in wrapped)
+        return f"{first.text}{rest}\n{first.body}{rest}"
 
     def raised_at(self, index: int) -> ParsedException | None:
         """Return the exception whose message may include this line."""
@@ -66,6 +75,23 @@ class Log:
         rank = self.lines[index].rank
         progress = self._progress.values() if rank is None else [self._progress[rank]]
         return sum(len(indices) - bisect.bisect_right(indices, index) for indices in progress) >= _MIN_PROGRESS_LINES
+
+    def finishes_after(self, index: int) -> bool:
+        """Return whether a later line says that training has come to its end."""
+        return self._last_finish > index
+
+    def continues_warning(self, index: int) -> bool:
+        """Return whether this line is a later one of a Python warning, which ends with the call that issued it."""
+        for above in range(index - 1, max(-1, index - _WARNING_LINES), -1):
+            body = self.lines[above].body
+            if above in self._named or above in self._in_traceback:
+                break
+            if re.search(r":\d+: \w*Warning:", body):
+                below = itertools.takewhile(
+                    lambda line: not re.search("Warning:|Traceback", line.body), self.around(index, 0, _WARNING_LINES)
+                )
+                return index not in self._named and any(re.match(_WARN_CALL, line.body) for line in below)
+        return False
 
     def around(self, index: int, before: int, after: int) -> list[Line]:
         return self.lines[max(0, index - before) : index + after + 1]

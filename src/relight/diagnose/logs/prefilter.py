@@ -7,11 +7,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from relight.diagnose.logs.lines import Excerpt, without_colour
+from relight.diagnose.logs.source import ending_with_lines
 from relight.incidents.causes.catalogue import all_phrases
 from relight.incidents.causes.phrases import Phrase, normalize, phrases_of
 
 _BLOCKS_AT_EACH_END = 16
+_MAX_SIGNS = 14  # of the earliest kinds, and as many of the latest
 _OVERLAP = 400  # letters; a phrase may straddle two blocks
+_ANCHOR_LETTERS = 20  # The automaton's memory grows with each one.
+_JSON_ESCAPE = r"\\u001b\[[\d;]*m|\\u00[0-9a-f]{2}"  # Docker writes <, > and & like this
 
 
 class _Block(NamedTuple):
@@ -33,8 +37,12 @@ def prefilter(texts: Iterable[str]) -> list[Excerpt]:
     for block in blocks:
         before, middle = tail[-2], tail[-1]
         for sign in scanner.found_in(middle.text):
+            last.pop(sign, None)
             last[sign] = (before, middle, block)
-            first.setdefault(sign, last[sign])
+            if len(first) < _MAX_SIGNS:
+                first.setdefault(sign, last[sign])
+            if len(last) > _MAX_SIGNS:
+                del last[next(iter(last))]
         tail.append(block)
     return _joined(itertools.chain(head, tail, *first.values(), *last.values()))
 
@@ -49,12 +57,13 @@ class _SignScanner:
             *(((cause.name, pattern.confidence), pattern.line, phrase) for cause, pattern, phrase in all_phrases()),
             *(("traceback", "", phrase) for phrase in phrases_of("most recent call last")),
         ]
-        anchors = [phrase.anchor for _, _, phrase in self._rows]
+        anchors = [phrase.anchor[:_ANCHOR_LETTERS] for _, _, phrase in self._rows]
         self._automaton = BytesAhoCorasick(anchors, implementation=Implementation.DFA)
         self._carried = b""
 
     def found_in(self, text: str) -> set[Hashable]:
         text = without_colour(text) if "\x1b" in text else text
+        text = re.sub(_JSON_ESCAPE, "", text) if "\\u00" in text else text
         normalized = self._carried + normalize(text)
         self._carried = normalized[-_OVERLAP:]
         found: set[Hashable] = set()
@@ -66,13 +75,10 @@ class _SignScanner:
 
 
 def _numbered(texts: Iterable[str]) -> Iterator[_Block]:
-    """Yield blocks that end with a line, unless the line is longer than a block."""
-    line, unfinished = 1, ""
-    for index, text in enumerate(itertools.chain(texts, [""])):
-        end = text.rfind("\n") + 1 or len(text)
-        block = _Block(index, line, unfinished + text[:end])
-        line, unfinished = line + block.text.count("\n"), text[end:]
-        yield block
+    line = 1
+    for index, text in enumerate(ending_with_lines(texts)):
+        yield _Block(index, line, text)
+        line += text.count("\n")
 
 
 def _joined(blocks: Iterable[_Block]) -> list[Excerpt]:

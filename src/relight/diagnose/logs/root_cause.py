@@ -18,16 +18,17 @@ def root_of(findings: Sequence[LogFinding], log: Log) -> LogFinding:
     firm = [finding for finding in findings if finding.confidence is not Confidence.WEAK]
     shown = {finding.cause.name for finding in firm if not finding.outlived}
     root = _first([finding for finding in findings if shown.isdisjoint(finding.cause.follows)] or findings, log)
-    # An unknown exception still outweighs the ranks that waited for it, and a warning about something else.
-    unknown = [finding for finding in firm if finding.pattern is None]
+    # Any exception still outweighs the ranks that waited for it, and a warning about something else.
+    errors = [finding for finding in firm if finding.raised and not finding.cause.secondary]
+    errors = [finding for finding in errors if shown.isdisjoint(finding.cause.follows)]
     if root.cause.from_peer and not (root.raised and root.raised.superseded):
         waiting = {log.lines[finding.index].rank for finding in findings if finding.cause.bystander} - {None}
-        unknown = [finding for finding in unknown if log.lines[finding.index].rank not in waiting]
+        errors = [finding for finding in errors if log.lines[finding.index].rank not in waiting]
     elif root.warning and not root.cause.secondary and not root.cause.asynchronous:
-        unknown = [finding for finding in unknown if not re.search(_ABOUT_THE_GPU, _traceback_end(finding, log))]
+        errors = [finding for finding in errors if not re.search(_ABOUT_THE_GPU, _traceback_end(finding, log))]
     else:
         return root
-    return _first(unknown or [root], log)
+    return _first(errors or [root], log)
 
 
 def rank_at_fault(root: LogFinding, log: Log) -> int | None:

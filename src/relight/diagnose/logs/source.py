@@ -1,21 +1,17 @@
 """Reading a log or a notebook from a stream, a block at a time."""
 
+import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html.parser import HTMLParser
 from typing import IO, Any
 
+from relight.diagnose.logs.records import csv_layout, csv_messages
 from relight.diagnose.text import decode, is_binary
 
 BLOCK_SIZE = 16 << 10
-_ARCHIVES = {
-    b"\x1f\x8b": "is compressed with gzip: try `zcat FILE | relight explain -`",
-    b"\xfd7zXZ": "is compressed with xz: try `xzcat FILE | relight explain -`",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd: try `zstdcat FILE | relight explain -`",
-    b"PK\x03\x04": "is binary (a zip archive or a checkpoint), not a text log",
-}
 
 
 class UnreadableLog(Exception):
@@ -24,22 +20,65 @@ class UnreadableLog(Exception):
 
 def read_text(stream: IO[bytes]) -> tuple[Iterator[str], bool]:
     """Return the text in blocks, and whether it is the outputs of a notebook. Raises `UnreadableLog`."""
-    head = stream.read(BLOCK_SIZE)
-    for magic, complaint in _ARCHIVES.items():
-        if head.startswith(magic):
-            raise UnreadableLog(complaint)
-    blocks = decode(head, iter(lambda: stream.read(BLOCK_SIZE), b""))
+    data = _decompressed(stream)
+    head = next(data, b"")
+    if head.startswith(b"PK\x03\x04"):
+        raise UnreadableLog("is a zip archive or a checkpoint: for an archive, try `unzip -p FILE | relight explain -`")
+    blocks = decode(head, data)
     first = next(blocks, "")
     if is_binary(first):
         raise UnreadableLog("is binary, not a text log")
     text = itertools.chain([first], blocks)
-    if re.match(r'\s*\{\s*"(cells|nbformat\w*|metadata)"\s*:', first) and re.search(r'"(cells|nbformat)"\s*:', first):
+    if _is_notebook(first):
         return in_blocks(_notebook_outputs("".join(text))), True
+    if layout := csv_layout(first):
+        return _csv_blocks(csv_messages(ending_with_lines(text), *layout)), False
     return text, False
 
 
 def in_blocks(text: str) -> Iterator[str]:
     return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
+
+
+def ending_with_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield the same text in blocks that end with a line, unless the line is longer than a block."""
+    unfinished = ""
+    for block in itertools.chain(blocks, [""]):
+        end = block.rfind("\n") + 1 or len(block)
+        yield unfinished + block[:end]
+        unfinished = block[end:]
+
+
+def _decompressed(stream: IO[bytes]) -> Iterator[bytes]:
+    from xopen import xopen  # the supervisor explains text only, and does not pay for loading it
+
+    opened = xopen(stream, "rb", threads=0)
+    try:
+        yield from iter(lambda: opened.read(BLOCK_SIZE), b"")
+    except Exception as error:  # Each codec has errors of its own.
+        if opened is stream:
+            raise
+        raise UnreadableLog(f"is a damaged compressed file ({error}): unpack what is left, and explain that") from error
+
+
+def _csv_blocks(messages: Iterator[str]) -> Iterator[str]:
+    block = ""
+    try:
+        for message in messages:
+            block += message
+            while len(block) >= BLOCK_SIZE:
+                yield block[:BLOCK_SIZE]
+                block = block[BLOCK_SIZE:]
+    except csv.Error as error:
+        raise UnreadableLog(f"is damaged CSV ({error}): look for a quote that is not closed") from error
+    yield block
+
+
+def _is_notebook(start: str) -> bool:
+    """Return whether the text starts with a notebook's key, and is not a log of one JSON record on each line."""
+    return bool(re.match(r'\s*\{\s*"(cells|nbformat\w*|metadata)"\s*:', start)) and bool(
+        re.search(r'"(cells|nbformat)"\s*:', start) or not re.match(r"\s*\{.*\}\s*$", start, re.MULTILINE)
+    )
 
 
 def _notebook_outputs(source: str) -> str:

@@ -16,13 +16,14 @@ _NUMBERED_FRAME = (  # its source follows as numbered lines
 _NUMBERED_SOURCE = r"\s*(-+>|❱)?\s*(\d{1,7})(?: |$)[│ ]*(.*)"
 _CODE = r"""\s*(?:raise [\w.]+\(|warnings\.warn\(|(?:el)?if .*\bin (?:str\()?\w+\)?:$|except\b.*:$|print\(f?["'])"""
 _ERROR = (
-    r"[\s`*\"']*(?:E\s+)?(?:\w+\.)*\w*(?:[a-z]Error|[A-Z]Error|Exception)"
+    r"[\s`*\"']*(?:E\s+)?(?:\w+\.)*\w*(?:[a-z]Error|[A-Z]Error|Exception)(?:\(\w+\))?"
     r"(?::(?! *-?\d+\.\d+\b(?!\.))|\s*$)"  # "MeanSquaredError: 0.12" is a metric
     r"|\s*what\(\): "
 )
 _ANY_NAME = r"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: |$)"
 _CHAIN = r"During handling of the above exception|The above exception was the direct cause"
-_HARMLESS = r"Exception ignored |--- Logging error ---|Error in atexit"
+_HARMLESS = r"Exception ignored |--- Logging error ---|Error in atexit|Exception in thread Thread-auto_conversion"
+_GLOG_WARNING = r"\bW\d{4} \d\d:"  # torch.compile logs a traceback like this when it falls back to eager mode
 _LIBRARY = (
     r"-packages[/\\]|[/\\]lib[/\\]python\d|[/\\]Lib[/\\]|[/\\]torch[/\\]|[/\\]bin[/\\][\w-]+$|pydev|^<(?!ipython|stdin)"
 )
@@ -68,7 +69,7 @@ def tracebacks_in(lines: Sequence[Line]) -> Tracebacks:
     # Ranks write at the same time, so their tracebacks interleave.
     parsers: dict[int | None, _RankParser] = defaultdict(lambda: _RankParser(found))
     for index, line in enumerate(lines):
-        parsers[line.rank].read(index, line.body)
+        parsers[line.rank].read(index, line)
     found.raised = sorted((raised for raised in found.raised if raised.named or raised.frames), key=attrgetter("index"))
     return found
 
@@ -85,7 +86,8 @@ class _RankParser:
         self._frame_indent = 0
         self._numbered = False
 
-    def read(self, index: int, body: str) -> None:
+    def read(self, index: int, line: Line) -> None:
+        body = line.body
         self._gap += 1
         if self._gap > _MAX_GAP:
             self._open = None
@@ -96,6 +98,7 @@ class _RankParser:
         elif "most recent call last" in body:
             opened = self._open if self._open and not self._open.frames else self._begin(index)
             opened.in_notebook = re.match(r"\s*\w+ {2,}Traceback", body) is not None
+            opened.harmless |= re.search(_GLOG_WARNING, line.text) is not None
         elif frame := re.search(_FRAME, body):
             self._add_frame(index, Frame(frame[1], int(frame[2])), numbered=False)
             self._frame_indent = _indent(body)

@@ -1,15 +1,50 @@
 """The catalogue of causes: each one's name, its title, the patterns that show it, and what to do next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from relight.incidents.causes import installation, ranks, resources, tensors, termination, values
+from relight.incidents.causes import (
+    autograd,
+    checkpoints,
+    compilers,
+    configuration,
+    data,
+    devices,
+    files,
+    installation,
+    learning,
+    ranks,
+    resources,
+    sharding,
+    tensors,
+    termination,
+    values,
+    versions,
+)
 from relight.incidents.causes.phrases import Phrase, normalize
 from relight.incidents.causes.schema import Cause, Confidence, Pattern
 
 # Where one message matches two causes, the earlier row wins.
-_CATALOGUE = (*values.ROWS, *resources.ROWS, *installation.ROWS, *tensors.ROWS, *ranks.ROWS, *termination.ROWS)
+_SUBJECTS = (
+    values,
+    devices,
+    resources,
+    compilers,
+    data,
+    sharding,
+    checkpoints,
+    autograd,
+    installation,
+    versions,
+    files,
+    tensors,
+    configuration,
+    ranks,
+    learning,
+    termination,
+)
 
-CAUSES = {cause.name: cause for cause in _CATALOGUE}
+CAUSES = {cause.name: cause for subject in _SUBJECTS for cause in subject.ROWS}
 
 
 def cause_named(name: str) -> Cause:
@@ -24,11 +59,35 @@ def all_phrases() -> Iterator[tuple[Cause, Pattern, Phrase]]:
                 yield cause, pattern, phrase
 
 
+class Recognition(NamedTuple):
+    """What one error shows."""
+
+    cause: Cause
+    certain: bool
+    advice: list[str]
+
+
+def recognize(text: str, frames: Sequence[tuple[str, str]] = ()) -> Recognition | None:
+    """Return what an error, given as "TypeName: message", shows. `frames` are the files and functions above it."""
+    above = normalize("".join(f"{file} in {function}" for file, function in frames))
+    normalized, paths = above + normalize(text), [file for file, _ in frames]
+    found = [
+        (cause, pattern)
+        for cause, pattern, phrase in all_phrases()
+        if pattern.confidence is not Confidence.WEAK
+        and any(
+            match.start() >= len(above) and pattern.fits(match, text, paths) for match in phrase.matches(normalized)
+        )
+    ]
+    sure = [cause for cause, pattern in found if pattern.confidence is Confidence.SURE]
+    causes = sure or [cause for cause, _ in found]
+    root = next((cause for cause in causes if not any(other.name in cause.follows for other in causes)), None)
+    if root is None:
+        return None
+    return Recognition(root, bool(sure), root.advice_for(pattern for cause, pattern in found if cause is root))
+
+
 def cause_of_error(text: str) -> Cause:
     """Return the cause that one error, given as "TypeName: message", shows for certain."""
-    normalized = normalize(text)
-    for cause, pattern, phrase in all_phrases():
-        matches = phrase.matches(normalized)
-        if pattern.confidence is Confidence.SURE and any(pattern.fits(match, text) for match in matches):
-            return cause
-    return CAUSES["exception"]
+    found = recognize(text)
+    return found.cause if found and found.certain else CAUSES["exception"]

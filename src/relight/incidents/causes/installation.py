@@ -24,6 +24,13 @@ ROWS = (
                 "cuda runtime error ({48|209})",
             ),
             sure(
+                "rocBLAS error: Cannot read ...TensileLibrary...for GPU arch",
+                "HIP error: invalid device function",
+                advice="On an AMD GPU that the build leaves out, HSA_OVERRIDE_GFX_VERSION (10.3.0 for RDNA 2, 11.0.0 "
+                "for RDNA 3) may let it use the kernels of a close relative.",
+            ),
+            likely("rocBLAS error: Cannot read ...TensileLibrary", note="rocBLAS has no kernels for this GPU."),
+            sure(
                 "is not compatible with the current PyTorch installation",
                 "The current PyTorch install supports CUDA capabilities",
                 "no longer supports this GPU because it is too old",
@@ -70,10 +77,13 @@ ROWS = (
                 in_warnings=True,
             ),
             likely(
-                "Error 802: system not yet initialized",
+                "{802|CUDA error|CUDA driver error}: system not yet initialized",
+                "{cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY}",
+                "fabric manager NVIDIA GPU driver interface version ...don't match",
                 in_warnings=True,
-                note="On a machine with NVSwitch, nvidia-fabricmanager is stopped or is not of the driver's version: "
-                "look at `systemctl status nvidia-fabricmanager` before anything else.",
+                note="On a machine with NVSwitch, the Fabric Manager is stopped or is not of the driver's version.",
+                advice="Have nvidia-fabricmanager installed in exactly the driver's version, and started: "
+                "`systemctl status nvidia-fabricmanager` shows why it is not running.",
             ),
         ),
         advice=(
@@ -135,6 +145,7 @@ ROWS = (
             ),
             likely(
                 "Torch is not able to use GPU",
+                "{Unsloth cannot find any torch accelerator|Unsloth: No NVIDIA GPU found|0 active drivers ([])}",
                 "Error: {CUDA is not available|No GPU found|No GPUs available|CUDA unavailable}",
                 "libcuda.so{|.1}: cannot open shared object file",
                 "Invalid CUDA *device*requested",
@@ -142,7 +153,14 @@ ROWS = (
             ),
         ),
         advice=("Check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that the job or container was given a GPU.", _DOCTOR),
-        follows=("driver-too-old", "driver-mismatch", "cpu-only-build", "hardware-fault", "cuda-fork"),
+        follows=(
+            "driver-too-old",
+            "driver-mismatch",
+            "cpu-only-build",
+            "hardware-fault",
+            "cuda-fork",
+            "more-ranks-than-gpus",
+        ),
     ),
     Cause(
         name="library-mismatch",
@@ -156,8 +174,6 @@ ROWS = (
                 "partially initialized module 'torchvision' has no attribute",
                 "{were|was} compiled with different CUDA {major|} versions",
                 "PyTorch has CUDA version * {and|whereas} torch* has CUDA version",
-                "mismatches the version that was used to compile PyTorch",
-                "does not match the version {torch was compiled with|used to compile Pytorch}",
                 "cuDNN version {incompatibility|mismatch}",
                 "CUDNN_STATUS_{SUBLIBRARY_|}VERSION_MISMATCH",
                 "CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED",
@@ -173,7 +189,40 @@ ROWS = (
                 "Library {lib|}cublas* is not found",
                 "numpy.dtype size changed",
                 "RuntimeError: Numpy is not available",
+                "numpy.core.multiarray failed to import",
+                "xFormers wasn't {build|built} with CUDA support",
                 unless=_OPTIONAL,
+            ),
+            sure(
+                "mismatches the version that was used to compile PyTorch",
+                "does not match the version {torch was compiled with|used to compile Pytorch}",
+                advice="Point CUDA_HOME at a CUDA toolkit of the version in torch.version.cuda, or install the torch "
+                "build for the toolkit that you have.",
+            ),
+            sure(
+                "cannot import name '*' from 'triton",
+                "module 'triton*' has no attribute",
+                raised=True,
+                near="torch/_inductor|torch/_dynamo|torch/utils/_triton|triton_key|AttrsDescriptor",
+                advice="Each torch works with one version of Triton: install torch again, and let it choose Triton.",
+            ),
+            sure(
+                "CUDA Setup failed despite {GPU|CUDA} being available",
+                "Error: Configured CUDA binary not found at",
+                advice="Upgrade bitsandbytes; `python -m bitsandbytes` shows which CUDA library it looks for.",
+            ),
+            sure(
+                "Could not load libtorchcodec",
+                advice="Install FFmpeg's shared libraries, and the torchcodec release that goes with this torch.",
+            ),
+            likely(
+                "{numpy.dtype size changed|Numpy is not available|_ARRAY_API not found}",
+                advice="Upgrade the package that was built for NumPy 1, or install `numpy<2`.",
+            ),
+            likely(
+                "OMP: Error #: Initializing libiomp5",
+                "MKL_THREADING_LAYER=INTEL is incompatible with libgomp",
+                advice="Two OpenMP libraries are loaded: take NumPy and torch both from pip, or both from conda.",
             ),
             likely(
                 "DLL load failed",
@@ -181,9 +230,10 @@ ROWS = (
                 "Error loading ...or one of its dependencies",
                 "The specified procedure could not be found",
                 "cannot open shared object file",
-                unless=_OPTIONAL + "|paging file|libGL|libcuda.so|libnet|libnccl-net|plugin",
+                unless=_OPTIONAL + "|paging file|libGL|libgthread|libcuda.so|libnet|libnccl-net|plugin",
                 note="A compiled library, or one that it needs, is missing or of another release.",
             ),
+            weak("A module that was compiled using NumPy 1.x cannot be run in", note="An import may go on after this."),
             weak("torch{vision|audio} * requires torch==*, but you have torch", note="pip says so as it installs."),
         ),
         advice=(

@@ -13,6 +13,7 @@ ROWS = (
         title="parameters unused under DDP",
         patterns=(
             sure(
+                "It looks like your LightningModule has parameters that were not used",
                 "Expected to have finished reduction in the prior iteration",
                 "has parameters that were not used in producing",
                 "{Parameters|Parameter indices} which did not receive grad",
@@ -21,6 +22,7 @@ ROWS = (
                 "Expected to mark a variable ready only once",
                 "has been marked as ready twice",
                 note="DDP got a gradient twice, as when find_unused_parameters meets reentrant checkpointing.",
+                advice="Checkpoint with use_reentrant=False, or set find_unused_parameters=False or static_graph=True.",
             ),
         ),
         advice=(
@@ -48,7 +50,8 @@ ROWS = (
         ),
         advice=(
             "Every rank must call the same collectives, in the same order and with the same shapes: look for one "
-            "under `if rank == 0`, a skipped batch, or ranks with different numbers of batches.",
+            "under `if rank == 0`, a skipped batch, a loop over keys that depend on the data, or ranks with different "
+            "numbers of batches.",
             "TORCH_DISTRIBUTED_DEBUG=DETAIL stops at the first call that differs.",
         ),
         secondary=True,
@@ -81,7 +84,6 @@ ROWS = (
                 "use_libuv was requested but PyTorch was buil",
                 "{Bootstrap : no socket|NET/Socket : no} interface found",
                 "Bootstrap Root : {mismatch in|rank # of # ranks has already}",
-                "Duplicate GPU detected",
                 unless="gradio|uvicorn|node:",
             ),
             sure(
@@ -96,6 +98,7 @@ ROWS = (
                 "connect to * returned *, exceeded error retry count",
                 note="NCCL cannot reach a rank. It may have chosen the wrong interface, or that rank may have died.",
             ),
+            likely("The vLLM server can't be reached at", advice="Start the vLLM server first, at that host and port."),
             likely("errno: 98 - Address already in use", unless="gradio|uvicorn"),
             weak("server socket has failed to bind", unless="ignoring the error", in_warnings=True),
         ),
@@ -175,7 +178,14 @@ ROWS = (
             "This rank only lost its connection. Explain the output of the rank that ended first, on each machine.",
             "If that rank printed nothing, it was killed: look at `dmesg -T` there, or at `sacct`.",
         ),
-        follows=("host-out-of-memory", "shared-memory-full", "disk-full", "time-limit", "killed"),
+        follows=(
+            "interconnect-failed",
+            "host-out-of-memory",
+            "shared-memory-full",
+            "disk-full",
+            "time-limit",
+            "killed",
+        ),
         secondary=True,
         bystander=True,
         retryable=True,

@@ -1,8 +1,11 @@
-"""Causes in what the machine provides: memory, disk, files and sound hardware."""
+"""Causes in what the machine provides: memory, disk and sound hardware."""
 
 from relight.incidents.causes.schema import Cause, likely, sure
 
-_LOADING = "serialization.py|torch.load|load_checkpoint|load_state_dict|safetensors|torch/hub"
+_SHARED_WITH_ENGINE = (
+    "The inference engine shares the GPU with training: lower its gpu_memory_utilization (SGLang: "
+    "mem_fraction_static), or offload the trainer's weights and optimizer while it generates."
+)
 _SIGKILL = "SIGKILL usually comes from the kernel when memory runs out; `dmesg -T` or `sacct` would confirm it."
 _SIGBUS = "In training, a bus error usually means that /dev/shm is full; `df -h /dev/shm` would confirm it."
 
@@ -59,6 +62,32 @@ ROWS = (
                 "cudaMalloc failed: out of memory",
                 "Error out of memory at line # in file",
                 "No executable batch size found",
+                "{Cuda|HIP} failure {2|} 'out of memory'",
+                "Insufficient Memory (#:kIOGPUCommandBufferCallbackErrorOutOfMemory",
+                "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+            ),
+            sure(
+                "No available memory for the cache blocks",
+                "KV cache is needed, which is larger than the available KV cache memory",
+                "is larger than the maximum number of tokens that can be stored in KV cache",
+                "Not enough memory. Please try to increase --mem-fraction-static",
+                advice="The inference engine has no room for its cache: raise gpu_memory_utilization, or lower "
+                "max_model_len.",
+            ),
+            sure("on startup is less than desired GPU memory utilization", advice=_SHARED_WITH_ENGINE),
+            sure(
+                "{CUDA|HIP} {error:|} out of memory",
+                near="cumem_allocator|vllm/|sglang/|torch_memory_saver",
+                advice=_SHARED_WITH_ENGINE,
+            ),
+            sure(
+                "Some modules are dispatched on the CPU or the disk",
+                advice="The quantized weights alone do not fit: free the GPU, or use a smaller model or more GPUs.",
+            ),
+            likely(
+                "NVML_SUCCESS == r INTERNAL ASSERT FAILED at ...CUDACachingAllocator",
+                "RuntimeError: Invalid buffer size: #",
+                note="On a MIG slice or on MPS, an allocation that is too large fails like this.",
             ),
             likely(
                 "{CUBLAS|CUDNN|CUSPARSE|HIPBLAS}_STATUS_ALLOC_FAILED",
@@ -66,6 +95,7 @@ ROWS = (
                 "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
                 "Unable to find a valid cuDNN algorithm to run convolution",
                 "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+                "miopenStatusAllocFailed",
                 note="A GPU library could not get its workspace. An earlier assert in a kernel can look the same.",
             ),
         ),
@@ -147,6 +177,7 @@ ROWS = (
             sure("OUT_OF_ME", line=r"(?<!\w)OUT_OF_ME(\+|MORY\b)"),
             likely(
                 "killed by signal: Killed",
+                "One of the subprocesses has abruptly died during map operation",
                 "{Signal 9 (SIGKILL)|with signal SIGKILL|Signals.SIGKILL|signal 9 (Killed)}",
                 "{exit code|exit status|exited with code|exitcode} 137",
                 note=_SIGKILL,
@@ -165,6 +196,22 @@ ROWS = (
         follows=("shared-memory-full",),
         retryable=True,
         out_of_memory=True,
+    ),
+    Cause(
+        name="too-many-threads",
+        title="no more threads or processes",
+        patterns=(
+            likely(
+                "{can't start new thread|pthread_create failed|libgomp: Thread creation failed}",
+                "fork: {|retry:} Resource temporarily unavailable",
+                unless="interpreter shutdown",
+                note="The limit on processes has been reached, or memory is short.",
+            ),
+        ),
+        advice=(
+            "Use fewer workers, and set OMP_NUM_THREADS=1; or raise `ulimit -u` and the container's --pids-limit.",
+        ),
+        retryable=True,
     ),
     Cause(
         name="memory-leak",
@@ -199,46 +246,5 @@ ROWS = (
             "Do not resume from a checkpoint that was being written: it is cut short.",
         ),
         follows=("shared-memory-full",),
-    ),
-    Cause(
-        name="corrupt-checkpoint",
-        title="damaged checkpoint",
-        patterns=(
-            sure(
-                "PytorchStreamReader failed",
-                "failed finding central directory",
-                "invalid header or archive is corrupted",
-                "Error while deserializing header",
-                "{HeaderTooLarge|HeaderTooSmall|MetadataIncompleteBuffer|InvalidHeaderDeserialization}",
-                "unexpected EOF{, expected # more bytes|. The file might be corrupted}",
-                "storage has wrong {|byte} size",
-                "Invalid magic number; corrupt file",
-                "invalid load key",
-                "{incomplete metadata, file not fully covered|InvalidHeaderLength}",
-                "The safetensors archive passed at ...does not contain",
-            ),
-            sure(
-                "{Ran out of input|pickle data was truncated|unpickling stack underflow|could not find MARK}",
-                "{File is not a zip file|Bad CRC-32|Unsupported operand #|invalid hash value|Expected hasRecord}",
-                "{tarfile.ReadError|InvalidHeaderError}",
-                "KeyError: \"filename 'storages' not found",
-                near=_LOADING,
-            ),
-            likely(
-                "{EOFError|negative seek value|OSError: [Errno 22] Invalid argument}",
-                near="in _legacy_load|_open_zipfile_reader|PyTorchFileReader",
-                note="torch.load ran into the end of the file.",
-            ),
-            likely(
-                "{EOFError: Ran out of input|pickle data was truncated}",
-                "Unable to load weights from {pytorch|} checkpoint file",
-                unless="reduction.pickle.load|from_parent|spawn.py",
-                note="A pickle ends too early; the log does not show for certain that it is a checkpoint.",
-            ),
-        ),
-        advice=(
-            "The file was cut short or is not a checkpoint: use an earlier one, or copy it again.",
-            "Look at its size and first bytes: a Git LFS pointer or an HTML page often stands in for a download.",
-        ),
     ),
 )

@@ -3,6 +3,7 @@
 import enum
 import functools
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,10 @@ from relight.incidents.causes.phrases import Phrase, normalize, phrases_of
 # The reach of `near` and of `unless`, in letters and digits before and after the match.
 _NEAR = (2500, 600)
 _UNLESS = (200, 60)
+
+IN_LIBRARY = r"-packages[/\\]|unsloth_compiled_cache|transformers_modules"  # for `raised_in`
+# These frames only pass a call on, so the one before them made it.
+_RELAYS = r"torch[/\\](?:nn[/\\](?:modules[/\\]module|parallel)|utils[/\\]_contextlib|amp[/\\]|_dynamo[/\\]eval_frame)"
 
 
 class Confidence(enum.Enum):
@@ -30,20 +35,28 @@ class Pattern:
     line: str = ""  # a regular expression that the line must match too, where signs or word boundaries matter
     near: str = ""  # "a|b": one of these must stand in the traceback above, or just below
     unless: str = ""  # "a|b": none of these may stand right beside it
+    raised: bool = False  # programs also catch and print it, so it counts fully only as an exception
+    raised_in: str = ""  # a regular expression for the file of the innermost frame
     in_warnings: bool = False  # it counts in a warning too
     note: str = ""  # what it means, or why it is a guess
+    advice: str = ""  # a step for these messages alone, which goes before those of the cause
 
     @functools.cached_property
     def phrases(self) -> list[Phrase]:
         return [phrase for template in self.templates for phrase in phrases_of(template)]
 
-    def fits(self, match: re.Match[bytes], line: str) -> bool:
-        """Return whether a match of one of the phrases, which begins on `line`, meets the conditions."""
+    def fits(self, match: re.Match[bytes], line: str, files: Sequence[str]) -> bool:
+        """Return whether a match meets the conditions. It begins on `line`, below a traceback through `files`."""
         return (
-            (not self.line or re.search(self.line, line) is not None)
+            (not self.line or re.search(self.line, line, re.MULTILINE) is not None)
+            and (not self.raised_in or re.search(self.raised_in, _innermost(files)) is not None)
             and (not self.near or _beside(match, self.near, *_NEAR))
             and not (self.unless and _beside(match, self.unless, *_UNLESS))
         )
+
+
+def _innermost(files: Sequence[str]) -> str:
+    return next((file for file in reversed(files) if not re.search(_RELAYS, file)), "")
 
 
 def _beside(match: re.Match[bytes], words: str, before: int, after: int) -> bool:
@@ -77,3 +90,8 @@ class Cause:
     retryable: bool = False  # it comes from the machine or the network, so a restart may get past it
     from_peer: bool = False  # in a protected run it only follows from what another rank did
     out_of_memory: bool = False
+
+    def advice_for(self, matched: Iterable[Pattern]) -> list[str]:
+        """Return the next steps: first those of the patterns that matched, in the order of the row."""
+        specific = {pattern.advice for pattern in matched if pattern.advice}
+        return [*dict.fromkeys(pattern.advice for pattern in self.patterns if pattern.advice in specific), *self.advice]

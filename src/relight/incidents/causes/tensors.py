@@ -6,6 +6,11 @@ _ON_CPU = "torch.{Float|Double|Half|BFloat16|Long|Int|Byte}Tensor"
 _ON_GPU = "torch.{cuda|xpu}"
 # Loaders that go on without such a weight print the same words.
 _SAVED_SHAPE = ("size mismatch for", "copying a param {with shape|of torch.Size}")
+_OTHER_MODEL = (
+    "The checkpoint is of another model: build it with the saved configuration (classes, vocabulary, LoRA rank), or "
+    "leave those weights out when you load it."
+)
+_UNEVEN_SAMPLES = "The samples of a batch differ in shape: resize, pad or truncate them in the dataset or a collate_fn."
 
 ROWS = (
     Cause(
@@ -88,11 +93,31 @@ ROWS = (
                 "expected input's size at dim=# to match num_features",
                 "Mismatch of parameter numbers and input channel size",
                 "does not match value shape",
+                "Attention {mask|weights} should be of size",
+                "Input image size (#) doesn't match model",
+                "Input {height|width} (#) doesn't match model",
+                "grad can be implicitly created only for scalar outputs",
+                "a Tensor with # elements cannot be converted to Scalar",
                 "Number of dimensions of repeat dims can not be smaller",
             ),
             sure("{size|shape} mismatch", unless="size mismatch for|world size|batch size mismatch|file size"),
-            sure(*_SAVED_SHAPE, near="Error(s) in loading|RuntimeError"),
-            likely(*_SAVED_SHAPE, unless="do not match exactly|skip|ignor"),
+            sure(*_SAVED_SHAPE, near="Error(s) in loading|RuntimeError", advice=_OTHER_MODEL),
+            likely(*_SAVED_SHAPE, unless="do not match exactly|skip|ignor", advice=_OTHER_MODEL),
+            sure("You set `ignore_mismatched_sizes` to `False`", advice=_OTHER_MODEL),
+            sure(
+                "stack expects each tensor to be equal size",
+                "each element in list of batch should be of equal size",
+                "Trying to resize storage that is not resizable",
+                near="collate",
+                advice=_UNEVEN_SAMPLES,
+            ),
+            sure(
+                "Unable to create tensor, you should probably activate {truncation|padding}",
+                "expected sequence of length # at dim # (got",
+                "The requested array has an inhomogeneous shape",
+                "all input arrays must have the same shape",
+                advice=_UNEVEN_SAMPLES,
+            ),
             likely(
                 "Dimension out of range (expected to be in range",
                 "too many indices for tensor of dimension",
@@ -101,6 +126,7 @@ ROWS = (
             ),
         ),
         advice=("Print the shape of each operand at that line, and compare it with what the layer was built for.",),
+        follows=("image-tokens-truncated",),
     ),
     Cause(
         name="device-mismatch",
@@ -137,6 +163,7 @@ ROWS = (
                 "cannot be accessed from Triton (cpu tensor",
                 "Tensors must be CUDA and dense",
                 "must be a CUDA tensor",
+                "No backend type associated with device type cpu",
                 "should be a 1D CPU int64 tensor",
                 "only dense CPU tensors can be pinned",
             ),
@@ -183,7 +210,15 @@ ROWS = (
                 "Expected a floating point or complex tensor as input",
                 "operator, with {two bool tensors|a bool tensor} is not supported",
                 "Expected *Tensor for argument ...{to have|but got} {type|scalar type}",
-                "Attempting to unscale FP16 gradients",
+                "Invalid dtype for bias - should match query's dtype",
+                "expected * to have dtype * but got",
+                "attempting to assign a gradient with dtype",
+            ),
+            sure(
+                "Must flatten tensors with uniform dtype",
+                "FSDP expects uniform {original parameter|reduce|gradient} dtype",
+                advice="FSDP needs one dtype in each unit: cast the whole model, adapters included, before wrapping. "
+                "For QLoRA, set bnb_4bit_quant_storage to that dtype.",
             ),
             likely(
                 "invalid combination of arguments - got (...{Double|Long|Float|Half|Byte}Tensor...but expected",

@@ -65,6 +65,8 @@ ROWS = (
                 "Segmentation fault",
                 "{Signal 11 (SIGSEGV)|with signal SIGSEGV|Signals.SIGSEGV}",
                 "Windows fatal exception: access violation",
+                "{SIGSEGV|SIGFPE|SIGILL} received at time",
+                "{exit status|exit code|exitcode} {3221225477|1073741819|3221226505}",
                 "{Illegal instruction|Floating point exception} (core dumped)",
                 note="Native code crashed, for a reason unknown. PYTHONFAULTHANDLER=1 prints the Python line.",
             ),
@@ -74,13 +76,25 @@ ROWS = (
                 "Received {#|Signals.SIG*} death signal",
                 "SignalException: Process # got signal",
                 in_warnings=True,
-                note="The launcher itself got a signal. SIGHUP (1) means that its terminal closed: use tmux.",
+                note="The launcher itself got a signal.",
+            ),
+            likely(
+                "{death signal|got signal|closing signal}",
+                line=r"Received (?:1|Signals.SIGHUP) death|got signal: 1\b|closing signal SIGHUP",
+                in_warnings=True,
+                advice="SIGHUP means that the terminal closed, and nohup does not protect torchrun from it: start the "
+                "run in tmux or screen, or with setsid.",
             ),
             weak(
                 "{Aborted (core dumped)|Fatal Python error: Aborted|terminate called without an active exception}",
                 "{Signal # (SIG|terminated with signal SIG|died with <Signals.SIG|is killed by signal}",
                 "Received SIGTERM",
                 note="A signal ended the process, and the log does not say why.",
+            ),
+            weak(
+                "The actor died unexpectedly before finishing this task",
+                "Worker unexpectedly exits with a connection error code 2",
+                note="A Ray worker died. Most often host memory ran out; its own log in /tmp/ray may say more.",
             ),
             weak("Terminated", line=r"(?m)(^|[\]\\|/-]|\d:? )Terminated\s*$", note="Something sent it SIGTERM."),
         ),
@@ -95,7 +109,7 @@ ROWS = (
         patterns=(
             weak(
                 "{CUBLAS|CUDNN|CUSOLVER|CUSPARSE|HIPBLAS}_STATUS_{EXECUTION_FAILED|INTERNAL_ERROR|NOT_INITIALIZED}",
-                "CUDNN_STATUS_MAPPING_ERROR",
+                "{CUDNN_STATUS_MAPPING_ERROR|miopenStatusUnknownError|miopenStatusInternalError}",
                 "{cublas runtime error|CUDA error: unknown error}",
                 "was unable to find an engine to execute",
                 note="A GPU library often fails like this after an assert or when memory is short. "
@@ -110,6 +124,11 @@ ROWS = (
                 "DataLoader worker (pid*) exited unexpectedly",
                 "Pin memory thread exited unexpectedly",
                 note="A DataLoader worker died. Run again with num_workers=0 to see its error.",
+            ),
+            weak(
+                "background workers are no longer alive",
+                "{Engine core initialization failed|EngineCore encountered an issue|WorkerProc initialization failed}",
+                note="A worker failed. Its own error, if it printed one, is earlier in the output.",
             ),
             weak("{BrokenPipeError|ConnectionResetError}", note="The other end of a pipe or connection had gone."),
         ),

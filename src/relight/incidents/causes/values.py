@@ -20,6 +20,8 @@ ROWS = (
                 "{t|cur_target} >= 0 && {t|cur_target} < n_classes",
                 "target{_k|} >= 0 && target{_k|} < dim",
                 "target index is out of bounds",
+                "Label class # exceeds {dataset class count|nc=}",
+                "Detected more unique values in `target` than",
                 "{target out|'target' is out} of range",
             ),
             likely(
@@ -114,6 +116,7 @@ ROWS = (
             "Probabilities must lie between 0 and 1, and not be NaN: look for logits passed in their place.",
             "If they come from a sigmoid or softmax, the model's output was already NaN: check it with isfinite().",
         ),
+        follows=("non-finite",),
         asynchronous=True,
     ),
     Cause(
@@ -135,7 +138,7 @@ ROWS = (
             ),
         ),
         advice=(_GUARD, _BLOCKING, _SETTLE),
-        follows=("label-out-of-range", "index-out-of-range", "probability-out-of-range"),
+        follows=("label-out-of-range", "index-out-of-range", "probability-out-of-range", "image-tokens-truncated"),
         asynchronous=True,
         unlocated=True,
     ),
@@ -216,6 +219,11 @@ ROWS = (
                 unless="no nan|skip|check|filter|stop_on|terminate_on|abort_on|false",
                 in_warnings=True,
                 note="The loss is NaN, and the log does not show it recovering.",
+            ),
+            likely(
+                "probability tensor contains either",
+                near="grad_norm nan|loss nan",
+                note="The gradients or the loss were NaN before, so the model now samples from NaN.",
             ),
             likely("ZeroDivisionError", near="apex/amp", note="Apex's loss scale reached zero: every step overflowed."),
             weak("NaN or Inf found in input tensor", in_warnings=True, note="A value sent to TensorBoard is NaN."),
