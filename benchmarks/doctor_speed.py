@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 _ROUNDS = 15
@@ -33,6 +34,8 @@ def main() -> None:
             "doctor --python": ["-m", "relight", "doctor", "--python", sys.executable],
             "doctor --from": ["-m", "relight", "doctor", "--from", str(report)],
         }
+        if find_spec("torch"):  # doctor then imports it in a child
+            commands["import torch"] = ["-c", "import torch"]
         # Interleaved, so that a change in the machine's load falls on all alike.
         rounds = [[seconds(arguments) for arguments in commands.values()] for _ in range(_ROUNDS)]
     medians = [statistics.median(column) for column in zip(*rounds, strict=True)]

@@ -1,8 +1,11 @@
 import datetime
+import re
+from pathlib import Path
 
 import pytest
 
-from relight.diagnose.wheels.builds import builds
+from relight.diagnose.wheels.amd import TARGET, relative_of
+from relight.diagnose.wheels.builds import builds, pypi_build
 from relight.diagnose.wheels.companions import companion_for, made_for_another_torch
 from relight.diagnose.wheels.drivers import oldest_driver
 from relight.diagnose.wheels.gpus import capabilities_of
@@ -18,7 +21,7 @@ def test_every_row_has_its_source_and_date(table):
         assert datetime.date.fromisoformat(row["date"])
 
 
-@pytest.mark.parametrize("system", ["linux", "windows"])
+@pytest.mark.parametrize("system", ["linux", "windows", "aarch64"])
 def test_every_build_is_listed_once_and_can_be_judged(system):
     assert len({(build.release, build.variant) for build in builds(system)}) == len(builds(system))
     for build in builds(system):
@@ -27,6 +30,21 @@ def test_every_build_is_listed_once_and_can_be_judged(system):
         assert oldest_driver(build.cuda, system)
         assert build.python_min <= build.python_max
         assert companion_for("torchvision", build.release) or not build.may_recommend
+
+
+def test_every_rocm_build_is_listed_once_and_has_the_target_that_others_pass_for():
+    assert len({(build.release, build.variant) for build in builds("rocm")}) == len(builds("rocm"))
+    relatives = {relative_of(row["target"]) for row in rows("amd-gpus")} - {None}
+    for build in builds("rocm"):
+        assert all(re.fullmatch(TARGET, target) for target in build.architectures)
+        assert relatives <= set(build.architectures)
+
+
+@pytest.mark.parametrize("platform", ["linux", "aarch64"])
+def test_the_tables_reach_the_newest_torch_that_the_readme_names(platform):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    newest = numbers(re.search(r"torch \d\.\d+ to (\d\.\d+)", readme)[1])
+    assert pypi_build((*newest, 0), platform).may_recommend
 
 
 def test_every_gpu_is_found_by_its_name():

@@ -7,6 +7,7 @@ from doctor.samples import WINDOWS, collect_env, diagnosed, incompatible_warning
 
 from relight.diagnose.doctor.diagnosis import diagnose
 from relight.diagnose.doctor.facts import Installer, Limits
+from relight.diagnose.doctor.hosts import ADVICE
 from relight.diagnose.doctor.pasted.report import read_report
 from relight.diagnose.wheels.tables import cuda_of_tag, dotted, rows
 from relight.report.doctor import diagnosis_text
@@ -20,6 +21,16 @@ RANGE = (
     "Found GPU0 {} which is of cuda capability {}.\n"
     "Minimum and Maximum cuda capability supported by this version of PyTorch is\n(7.0) - (12.0)\n"
 )
+NO_HIP_KERNEL = "RuntimeError: HIP error: invalid device function\n"
+ARM = "Ubuntu 22.04 (aarch64)"
+WSL = "Python platform: Linux-6.6.87.2-microsoft-standard-WSL2-x86_64-with-glibc2.34\n"
+ORIN = collect_env("Orin (nvgpu)", torch="2.9.1{}", cuda="{}", driver="{}", os=ARM)
+
+
+def rocm(target, available=True, **more):
+    report = collect_env(torch="2.7.1+rocm6.3", cuda="N/A", driver="Could not collect", available=available, **more)
+    return report.replace("configuration: ", f"configuration: AMD Radeon Graphics ({target})")
+
 
 # A report, its verdict, the build to recommend, and words of the message.
 CASES = {
@@ -42,7 +53,7 @@ CASES = {
         collect_env("GeForce RTX 5060", driver="570.133.07"),
         "no-kernel-image",
         "2.11.0 cu128",
-        "With driver 580.65.06 or newer, torch 2.14.1 (cu130) would fit",
+        "With driver 580.65.06 or newer, torch 2.16.0 (cu132) would fit",
     ),
     "ptx alone": (
         collect_env("GeForce RTX 3070", torch="1.4.0", cuda="10.1", driver="460.91.03", python="3.7"),
@@ -97,7 +108,92 @@ CASES = {
         "Windows",
     ),
     "a mac": (collect_env(os="macOS 14.2 (arm64)", driver="No CUDA", **CPU), "cpu-only-build", None, "mps"),
-    "arm": (collect_env("NVIDIA GH200", os="Ubuntu 22.04 (aarch64)", **CPU), "cpu-only-build", None, "x86 only"),
+    "arm": (collect_env("NVIDIA GH200", os=ARM, **CPU), "cpu-only-build", "2.14.1 cu126", "before 2.11"),
+    "arm, new driver": (
+        collect_env("NVIDIA GB300", os=ARM, driver="580.82.07", **CPU),
+        "cpu-only-build",
+        "2.16.0 cu132",
+        "pip install torch==2.16.0 torchvision",
+    ),
+    "arm has fewer kernels": (collect_env("NVIDIA T4G", os=ARM, **NEWEST), "no-kernel-image", None, "from source"),
+    "power": (collect_env("Tesla V100", os="RHEL 8 (ppc64le)", **CPU), "cpu-only-build", None, "only for Windows"),
+    "jetson": (ORIN.format("+cpu", "None", "540.4.0"), "cpu-only-build", None, "JetPack"),
+    "jetson, nvidia's wheel": (ORIN.format("", "12.6", "540.4.0"), "unknown", None, "do not say"),
+    "jetson, a server's wheel": (ORIN.format("+cu126", "12.6", "540.4.0"), "no-kernel-image", None, "JetPack"),
+    "jetson, new jetpack": (ORIN.format("+cpu", "None", "595.58"), "cpu-only-build", "2.16.0 cu132", "Jetson"),
+    "wsl goes by the driver of windows": (
+        collect_env("GeForce RTX 3060", driver="527.56") + WSL,
+        "driver-too-old",
+        "2.7.1 cu118",
+        "needs driver 528.33",
+    ),
+    "wsl without a gpu": (collect_env(available=False) + WSL, "no-gpu-visible", None, "no NVIDIA driver inside WSL"),
+    "wsl 1": ("4.4.0-22000-Microsoft\nNo CUDA GPUs are available", "no-gpu-visible", None, "--set-version"),
+    "the newest supported": (
+        collect_env("NVIDIA L4", torch="2.16.0+cu132", cuda="13.2", driver="580.82.07", torchvision="0.29.2"),
+        "ok",
+        None,
+        "relight: ok",
+    ),
+    "unknown driver": (
+        incompatible_warning("NVIDIA H100", 90, "sm_80"),
+        "no-kernel-image",
+        "2.14.1 cu126",
+        "With driver 580.65.06 or newer, torch 2.16.0 (cu132) would fit",
+    ),
+    "a second torch": (
+        collect_env("Tesla T4") + "AssertionError: Torch not compiled with CUDA enabled",
+        "cpu-only-build",
+        None,
+        "sys.executable",
+    ),
+    "a hidden torch": (
+        collect_env("Tesla T4", **CPU) + "[pip3] torch==2.6.0+cu124",
+        "cpu-only-build",
+        "2.14.1 cu126",
+        "pip lists torch 2.6.0+cu124",
+    ),
+    "cuda torchvision, rocm torch": (
+        rocm("gfx1100", torchvision="0.22.1+cu126"),
+        "library-mismatch",
+        "2.7.1 rocm6.3",
+        "built for CUDA",
+    ),
+    "rocm fits": (rocm("gfx90a:sramecc+:xnack-"), "ok", None, "gfx90a"),
+    "rocm too old": (rocm("gfx1151"), "no-kernel-image", "2.13.0 rocm7.2", "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
+    "rocm, old python": (rocm("gfx950", python="3.9"), "no-kernel-image", None, "With Python 3.10 to 3.14"),
+    "in no rocm build": (rocm("gfx1012"), "no-kernel-image", None, "torch[device-gfx1012]"),
+    "in no build of amd's": (rocm("gfx803"), "no-kernel-image", None, "PYTORCH_ROCM_ARCH=gfx803"),
+    "passed off": (rocm("gfx1032") + "HSA_OVERRIDE_GFX_VERSION=10.3.0", "ok", None, "gfx1032"),
+    "a cpu's own gpu": (rocm("gfx1100") + "Name: gfx1036", "ok", None, "gfx1036"),
+    "a cpu's own gpu fails": (rocm("gfx1100") + "Name: gfx1036\n" + NO_HIP_KERNEL, "no-kernel-image", None, "Hide the"),
+    "an extension on rocm": (rocm("gfx1100") + NO_HIP_KERNEL, "no-kernel-image", None, "another package"),
+    "the report's own targets": (
+        rocm("gfx1100") + "['gfx90a', 'gfx942']",
+        "no-kernel-image",
+        "2.13.0 rocm7.2",
+        "report",
+    ),
+    "rocm out of reach": (rocm("gfx1100", available=False), "no-gpu-visible", None, "render"),
+    "rocm on wsl": (rocm("gfx1100", available=False) + WSL, "no-gpu-visible", None, "libhsa-runtime64"),
+    "cuda build, amd gpu": (
+        collect_env(driver="No CUDA", available=False) + "My card is a Radeon RX 7800 XT.",
+        "no-gpu-visible",
+        "2.13.0 rocm7.2",
+        "needs a ROCm build",
+    ),
+    "rocm build, nvidia gpu": (
+        collect_env("Tesla T4", torch="2.7.1+rocm6.3", cuda="N/A", available=False),
+        "no-gpu-visible",
+        "2.14.1 cu126",
+        "needs a CUDA build",
+    ),
+    "the extension is named": (
+        collect_env("NVIDIA A40") + 'File "/env/lib/site-packages/mamba_ssm/ops.py", line 3, in f\n' + NO_KERNEL,
+        "no-kernel-image",
+        None,
+        "comes from mamba-ssm",
+    ),
     "no gpu": (collect_env(driver="Could not collect", available=False), "no-gpu-visible", None, "--gpus all"),
     "out of reach": (collect_env("Tesla T4", available=False), "no-gpu-visible", None, "cannot reach"),
     "lost": ("Unable to determine the device handle for GPU0: Unknown Error", "hardware-fault", None, "Xid"),
@@ -130,11 +226,11 @@ def test_verdict_build_and_wording(report, verdict, build, words):
         ),
         (
             collect_env("Tesla T4", os=WINDOWS, driver="581.15", **CPU),
-            f"torch==2.14.1+cu130 torchvision==0.29.1+cu130 --index-url {INDEX}/cu130",
+            f"torch==2.16.0+cu132 torchvision==0.29.2+cu132 --index-url {INDEX}/cu132",
         ),
         (
-            collect_env("Tesla T4", torch="2.14.1+cpu", cuda="None", driver="580.82.07"),
-            "torch==2.14.1 torchvision==0.29.1 --force-reinstall",
+            collect_env("Tesla T4", torch="2.16.0+cpu", cuda="None", driver="580.82.07"),
+            "torch==2.16.0 torchvision==0.29.2 --force-reinstall",
         ),
     ],
 )
@@ -155,6 +251,25 @@ def test_the_command_needs_no_root_and_quotes_the_path(settings, start):
     command = diagnose(replace(read_report(KEPLER), installer=Installer(python=python, **settings))).recommend.command
     expected = [python if word == "PY" else word for word in start.split()]
     assert shlex.split(command)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(("host", "maker", "cause"), ADVICE)
+def test_a_host_gets_its_own_advice_on_the_driver(host, maker, cause):
+    report = rocm("gfx1100") if maker == "amd" else collect_env("NVIDIA L4")
+    diagnosis = diagnose(replace(read_report(report), host=host, symptoms={cause: "Seen."}))
+    assert diagnosis.findings[0].advice == ADVICE[host, maker, cause]
+    assert "takes root" not in diagnosis_text(diagnosis)
+
+
+@pytest.mark.parametrize("row", rows("amd-gpus"), ids=lambda row: row["target"])
+def test_every_amd_gpu_is_given_a_torch(row):
+    for name in [f"({row['target']})", *filter(None, row["models"].split(";"))]:
+        diagnosis = diagnosed(collect_env(driver="No CUDA", **CPU) + f"AMD {name}")
+        if recommend := diagnosis.recommend:
+            report = rocm(row["target"]).replace("2.7.1+rocm6.3", f"{recommend.torch}+{recommend.variant}")
+            assert diagnosed(report).verdict == "ok"
+        else:
+            assert f"torch[device-{row['target']}]" in diagnosis.advice[0]
 
 
 def test_what_is_recommended_is_then_found_ok():

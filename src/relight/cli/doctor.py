@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from typing import Any
 
 import click
 
@@ -21,8 +22,8 @@ from relight.util.errors import reason
 def doctor(python: str | None, report: str | None, as_json: bool) -> None:
     """Say whether torch can use the GPU, and if not, which build can.
 
-    A report is the output of nvidia-smi or `python -m torch.utils.collect_env`, torch's own warnings, or any mix of
-    them. Nothing is installed. The exit code is 0 only if all is well.
+    A report is the output of nvidia-smi or `python -m torch.utils.collect_env`, a traceback, torch's own warnings,
+    or any mix of them. Nothing is installed. The exit code is 0 only if all is well.
 
     \b
     Examples:
@@ -47,16 +48,20 @@ def doctor(python: str | None, report: str | None, as_json: bool) -> None:
 def _from_machine(given: str | None) -> Environment:
     from relight.diagnose.doctor.describe import describe
     from relight.diagnose.doctor.interpreter import description_of, find_interpreter
-    from relight.diagnose.doctor.machine import can_launch, read_machine, with_launch
+    from relight.diagnose.doctor.loading import with_imports
+    from relight.diagnose.doctor.machine import can_launch, read_machine
     from relight.util.nvml import read_nvml
 
     python = sys.executable if given is None else find_interpreter(given)
-    environment = read_machine(python, describe() if given is None else description_of(python), read_nvml())
-    if not can_launch(environment):
+    description: dict[str, Any] = describe() if given is None else description_of(python)
+    environment = read_machine(python, description, read_nvml())
+    if environment.torch is None:
         return environment
+    from relight.diagnose.doctor.installed_extensions import installed_extensions
+
     if sys.stderr.isatty():
-        click.echo("Launching a kernel; importing torch takes a moment...", err=True)
-    return with_launch(environment)
+        click.echo("Importing torch takes a moment...", err=True)
+    return with_imports(environment, installed_extensions(description["path"]), launch=can_launch(environment))
 
 
 def _from_report(path: str) -> Environment:

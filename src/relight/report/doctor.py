@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from relight.diagnose.doctor.diagnosis import Diagnosis
-from relight.diagnose.doctor.facts import Environment, Gpu, Torch
-from relight.diagnose.doctor.findings import Finding
+from relight.diagnose.doctor.facts import AmdGpu, Environment, Finding, Gpu, Torch
 from relight.diagnose.wheels.tables import dotted
 from relight.incidents.causes.catalogue import CAUSES
 from relight.util.format import counted, format_bytes
@@ -19,12 +18,15 @@ _ORIGINS = {
 }
 _BACKENDS = {"cpu": "for the CPU only", "rocm": "for ROCm", "xpu": "for Intel GPUs"}
 _SYSTEMS = {"linux": "Linux", "windows": "Windows", "macos": "macOS"}
+_HOSTS = {"wsl": "WSL 2", "wsl1": "WSL 1", "jetson": "Jetson"}
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     facts = [f"{label:<9}{value}" for label, value in _facts(diagnosis.environment) if value]
     paragraphs = [
-        *(list(map(_finding_text, diagnosis.findings)) or [_without_findings(diagnosis)]),
+        *map(_finding_text, diagnosis.findings),
+        _block("relight: an import fails, for a reason that relight does not know", diagnosis.unexplained),
+        "" if diagnosis.findings or diagnosis.unexplained else _without_findings(diagnosis),
         _block("Found:", facts),
         _next_steps(diagnosis.advice),
         _block("Also:", diagnosis.notes),
@@ -41,7 +43,7 @@ def warning_text(diagnosis: Diagnosis) -> str:
 
 
 def _title(finding: Finding) -> str:
-    return f"{'' if finding.certain else 'probably '}{CAUSES[finding.cause].title}"
+    return f"{'' if finding.certain else 'probably '}{finding.title or CAUSES[finding.cause].title}"
 
 
 def _finding_text(finding: Finding) -> str:
@@ -70,18 +72,20 @@ def _next_steps(advice: Iterable[str]) -> str:
 def _facts(environment: Environment) -> list[tuple[str, str]]:
     torch, launch, limits = environment.torch or Torch(), environment.launch, environment.limits
     python = "" if environment.is_pasted else environment.installer.python
+    beside = {**environment.companions, **{each.name: each.version for each in environment.extensions}}
     return [
-        *(("GPU", gpu) for gpu in _counted_gpus(environment.gpus)),
+        *(("GPU", gpu) for gpu in _counted_gpus((*environment.gpus, *environment.amd_gpus))),
         *(("Hidden", f"{gpu}, by CUDA_VISIBLE_DEVICES") for gpu in _counted_gpus(environment.hidden_gpus)),
         ("Driver", _joined(environment.driver, _labelled("for CUDA up to", dotted(environment.driver_cuda)))),
         ("torch", _joined(torch.version, _labelled("built", _BACKENDS.get(torch.backend or "") or _with_cuda(torch)))),
         ("Kernels", _kernels(torch)),
-        ("Beside", _joined(*(f"{package} {version}" for package, version in environment.companions.items()))),
+        ("Beside", _joined(*(f"{package} {version}" for package, version in beside.items()))),
         ("Python", _joined(dotted(environment.python), python)),
         (
             "System",
             _joined(
                 _SYSTEMS.get(environment.system or "", environment.system),
+                _HOSTS.get(environment.host or ""),
                 environment.machine,
                 _labelled("glibc", dotted(environment.glibc)),
             ),
@@ -98,7 +102,7 @@ def _facts(environment: Environment) -> list[tuple[str, str]]:
     ]
 
 
-def _counted_gpus(gpus: Iterable[Gpu]) -> list[str]:
+def _counted_gpus(gpus: Iterable[Gpu | AmdGpu]) -> list[str]:
     return [gpu if count == 1 else f"{count} x {gpu}" for gpu, count in Counter(map(str, gpus)).items()]
 
 

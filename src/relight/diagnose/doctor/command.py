@@ -27,9 +27,20 @@ class Recommendation:
     command: str
 
 
-def recommend(environment: Environment, release: Numbers, variant: str, companions: Iterable[str]) -> Recommendation:
-    """Return how to install this torch, with the matching release of each of `companions`."""
-    is_default = (default := pypi_build(release)) is not None and default.variant == variant
+@dataclass(frozen=True, kw_only=True)
+class BuildChoice:
+    """The build to install, if there is one. `advice` has the step to take, and then the alternatives."""
+
+    recommend: Recommendation | None = None
+    advice: tuple[str, ...] = ()
+
+
+def recommend(
+    environment: Environment, release: Numbers, variant: str, companions: Iterable[str], *, again: bool = False
+) -> Recommendation:
+    """Return how to install this torch, with the matching release of each of `companions`; `again` if it is there."""
+    default = pypi_build(release, "aarch64" if environment.platform == "aarch64" else "linux")
+    is_default = default is not None and default.variant == variant
     # Where the system is not known it may be Windows, whose wheels on PyPI have no CUDA.
     from_pypi = is_default and environment.system == "linux"
     may_tag = not from_pypi and (not is_default or release >= _DEFAULT_TAGGED_FROM)
@@ -42,9 +53,9 @@ def recommend(environment: Environment, release: Numbers, variant: str, companio
     arguments = [f"{package}=={version}" for package, version in pins.items()]
     if not from_pypi:
         arguments += _index_options(release, variant, is_tagged="+" in pins["torch"])
-    if _pip_would_keep_another_variant(environment, pins, variant):
+    if again or _pip_would_keep_another_variant(environment, pins, variant):
         arguments.append("--force-reinstall")
-    return Recommendation(torch=dotted(release), variant=variant, command=_pip_install(environment, arguments))
+    return Recommendation(torch=dotted(release), variant=variant, command=pip_install(environment, arguments))
 
 
 def _index_options(release: Numbers, variant: str, is_tagged: bool) -> list[str]:
@@ -56,7 +67,7 @@ def _index_options(release: Numbers, variant: str, is_tagged: bool) -> list[str]
 def _pip_would_keep_another_variant(environment: Environment, pins: dict[str, str], variant: str) -> bool:
     """Return whether pip would see nothing to do: to pip, 2.6.0+cpu satisfies torch==2.6.0."""
     torch, cuda = environment.torch, cuda_of_tag(variant)
-    if torch and torch.version and dotted(torch.release) == pins["torch"] and torch.cuda != cuda:
+    if torch and torch.version and dotted(torch.release) == pins["torch"] and torch.variant != variant:
         return True
     return any(
         dotted(numbers(version)) == pins.get(package) and "+" in version and cuda_of_tag(version) != cuda
@@ -64,7 +75,8 @@ def _pip_would_keep_another_variant(environment: Environment, pins: dict[str, st
     )
 
 
-def _pip_install(environment: Environment, arguments: list[str]) -> str:
+def pip_install(environment: Environment, arguments: list[str]) -> str:
+    """Return the command that runs `pip install` with these arguments where it may write."""
     installer, is_windows = environment.installer, environment.system == "windows"
     python, steps = installer.python, []
     if installer.way == "new-venv":

@@ -31,6 +31,7 @@ def describe() -> "dict[str, object]":
         "machine": sysconfig.get_platform().rpartition("-")[2] if sys.maxsize > 2**32 else "32-bit",
         "libc": libc,
         "folders": {name: package_folder(name) for name in ("torch", "torchvision", "torchaudio", "pip")},
+        "path": sys.path,
         "is_venv": sys.prefix != sys.base_prefix or hasattr(sys, "real_prefix"),
         "is_writable": os.access(paths["purelib"], os.W_OK),
         "is_managed": os.path.exists(os.path.join(paths["stdlib"], "EXTERNALLY-MANAGED")),

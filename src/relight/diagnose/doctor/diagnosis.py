@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from relight.diagnose.doctor.command import Recommendation, recommend
-from relight.diagnose.doctor.facts import Environment, Gpu, Torch
-from relight.diagnose.doctor.findings import Finding, findings_of, mismatched_companions, supports_of
+from relight.diagnose.doctor.command import BuildChoice, Recommendation
+from relight.diagnose.doctor.extensions import how_to_refit
+from relight.diagnose.doctor.facts import Environment, Finding, Gpu, Torch
+from relight.diagnose.doctor.findings import findings_of, supports_of
 from relight.diagnose.doctor.install import with_tabled_architectures
+from relight.diagnose.doctor.libraries import what_failed
 from relight.diagnose.doctor.notes import notes_on
-from relight.diagnose.doctor.select_build import BuildChoice, choose_build
+from relight.diagnose.doctor.reinstall import matching_companions, same_build
+from relight.diagnose.doctor.rocm import rocm_doubts
+from relight.diagnose.doctor.select_build import choose_build
 from relight.diagnose.wheels.builds import tables_date
-from relight.diagnose.wheels.companions import companion_for
 from relight.diagnose.wheels.drivers import last_branch, oldest_driver
 from relight.diagnose.wheels.kernels import Support
 from relight.diagnose.wheels.tables import numbers
-from relight.util.format import listed
 
 _ADD_TO_REPORT = "Add the output of `python -m torch.utils.collect_env` and of `nvidia-smi` to the report."
 _RUN_ON_MACHINE = "Run `relight doctor` on that machine: it reads the installed torch, and launches a kernel."
@@ -26,6 +28,7 @@ class Diagnosis:
 
     environment: Environment
     findings: tuple[Finding, ...]  # the root cause first
+    unexplained: tuple[str, ...]  # the imports that fail in an unknown way
     doubts: tuple[str, ...]  # why a set-up without findings is not called ok
     recommend: Recommendation | None
     advice: tuple[str, ...]
@@ -35,27 +38,42 @@ class Diagnosis:
     def verdict(self) -> str:
         if self.findings:
             return self.findings[0].cause
-        return "unknown" if self.doubts else "ok"
+        return "unknown" if self.unexplained or self.doubts else "ok"
 
 
 def diagnose(environment: Environment) -> Diagnosis:
     """Run the checks, and choose a build if the set-up needs another."""
     environment = with_tabled_architectures(_without_impossible_chips(environment))
     findings = findings_of(environment)
-    doubts = () if findings else tuple(dict.fromkeys(_doubts(environment)))
-    needs_other_build = any(finding.needs_other_build for finding in findings)
+    unexplained = tuple(what_failed(failure) for failure in environment.load_failures if failure.kind is None)
+    doubts = () if findings or unexplained else tuple(dict.fromkeys(_doubts(environment)))
+    installs = {finding.install for finding in findings}
+    has_gpu = environment.gpus or environment.amd_gpus
     choice = BuildChoice()
-    if needs_other_build or (environment.torch is None and environment.gpus and not findings):
+    if "other-build" in installs or (environment.torch is None and has_gpu and not (findings or unexplained)):
         choice = choose_build(environment)
-    elif any(finding.cause == "library-mismatch" for finding in findings):
-        choice = _matching_companions(environment)
-    mending = [step for finding in findings for step in finding.advice]
-    install, alternatives = choice.advice[:1], choice.advice[1:]
-    # A broken driver has to be mended before any install helps.
-    steps = (*install, *mending) if not findings or findings[0].needs_other_build else (*mending, *install)
-    advice = (*_how_to_learn_more(environment, doubts), *steps)
-    notes = (*alternatives, *notes_on(environment, needs_other_build))
-    return Diagnosis(environment, findings, doubts, choice.recommend, advice, notes)
+    elif "same-build" in installs:
+        choice = same_build(environment)
+    elif "companions" in installs:
+        choice = matching_companions(environment)
+    steps = (*_how_to_learn_more(environment, doubts), *_in_order(findings, choice, environment.torch or Torch()))
+    notes = (*choice.advice[1:], *notes_on(environment, "other-build" in installs))
+    return Diagnosis(environment, findings, unexplained, doubts, choice.recommend, tuple(dict.fromkeys(steps)), notes)
+
+
+def _in_order(findings: tuple[Finding, ...], choice: BuildChoice, torch: Torch) -> Iterator[str]:
+    """Yield the steps in the order of the findings, so that a broken driver is mended before anything is installed."""
+    install, chosen = choice.advice[:1], choice.recommend
+    release, variant = (numbers(chosen.torch), chosen.variant) if chosen else (torch.release, torch.variant)
+    for finding in findings:
+        if finding.install == "other-build":  # Its own advice is the second best: how to keep this torch.
+            yield from install
+        yield from finding.advice
+        if finding.install == "extension":
+            yield how_to_refit(finding.extension, release, variant)
+        elif finding.install:
+            yield from install
+    yield from install
 
 
 def _without_impossible_chips(environment: Environment) -> Environment:
@@ -76,19 +94,25 @@ def _doubts(environment: Environment) -> Iterator[str]:
         if environment.launch.error:
             yield "Its files show nothing wrong, but a real kernel failed, with an error that relight does not know."
         return
-    if not (torch or environment.gpus or environment.driver):
+    if not (torch or environment.gpus or environment.amd_gpus or environment.driver):
         yield "The report names no GPU, driver or torch."
         return
     if torch is None:
         yield "The report shows no installed torch." if environment.is_pasted else "This Python has no torch."
-    elif torch.backend in ("rocm", "xpu"):
-        yield f"This torch is built for {'AMD' if torch.backend == 'rocm' else 'Intel'} GPUs, which the tables omit."
+    elif torch.backend == "rocm":
+        yield from rocm_doubts(environment, torch)
+        return
+    elif torch.backend == "xpu":
+        yield "This torch is built for Intel's GPUs, which the tables omit."
+        return
+    elif environment.has_only_amd_gpus:
+        yield f"Nothing shows that {torch} is a ROCm build, which AMD's GPUs need."
         return
     elif not torch.architectures:
         yield f"The tables ({tables_date()}) do not say which GPUs {torch} was compiled for."
     elif torch.backend is None:
         yield f"Nothing shows whether {torch} was built with CUDA."
-    if not environment.gpus:
+    if not (environment.gpus or environment.amd_gpus):
         yield "The report names no GPU."
     for gpu in environment.gpus:
         if not gpu.capabilities and gpu.name.endswith("..."):
@@ -102,27 +126,20 @@ def _doubts(environment: Environment) -> Iterator[str]:
 
 
 def _is_driver_known_to_fit(environment: Environment, torch: Torch) -> bool:
-    is_compared = environment.driver and oldest_driver(torch.cuda, environment.system)
+    is_compared = environment.driver and oldest_driver(torch.cuda, environment.driver_system)
     return bool(environment.cuda_available or is_compared or environment.driver_cuda >= torch.cuda > ())
 
 
 def _how_to_learn_more(environment: Environment, doubts: tuple[str, ...]) -> tuple[str, ...]:
+    if unknown := [failure for failure in environment.load_failures if failure.kind is None]:
+        module = (unknown[0].package or "PACKAGE").replace("-", "_")
+        return (
+            f'For the whole error, import it alone in that Python: python -X faulthandler -c "import {module}"',
+            "`python -m pip check` lists the packages that are missing or do not fit each other.",
+        )
     if environment.launch and doubts:
         return ('For the whole traceback, run in that Python: import torch; torch.ones(1, device="cuda") + 1',)
     if not environment.is_pasted:
         elsewhere = "If torch is in another environment, name its Python: relight doctor --python PATH"
         return (elsewhere,) if environment.torch is None else ()
     return (_ADD_TO_REPORT if environment.cuda_available is None else _RUN_ON_MACHINE,) if doubts else ()
-
-
-def _matching_companions(environment: Environment) -> BuildChoice:
-    """Choose the torchvision and torchaudio that were released with the installed torch."""
-    torch = environment.torch or Torch()
-    packages = list(mismatched_companions(environment) or environment.companions or ["torchvision"])
-    variant = "cpu" if torch.backend == "cpu" else "cu" + "".join(map(str, torch.cuda))
-    is_known = all(companion_for(package, torch.release) for package in packages)
-    if not (is_known and environment.has_tables and (torch.cuda or torch.backend == "cpu")):
-        return BuildChoice(advice=("Install torch, torchvision and torchaudio together, in one pip command.",))
-    pinned = recommend(environment, torch.release, variant, packages)
-    step = f"Keep {torch}, and install the {listed(packages)} released with it:\n  {pinned.command}"
-    return BuildChoice(recommend=pinned, advice=(step,))

@@ -44,17 +44,22 @@ def package_version(folder: Path) -> str | None:
 
 def with_tabled_architectures(environment: Environment) -> Environment:
     """Return the environment with torch's architectures looked up, if they were not read."""
-    torch, system = environment.torch, environment.system
-    can_look_up = torch and torch.is_prebuilt and torch.backend in ("cuda", None) and environment.has_tables
-    if not (torch and can_look_up) or torch.architectures:
+    torch, platform = environment.torch, environment.platform
+    if not (torch and platform and torch.is_prebuilt) or torch.architectures or torch.backend in ("cpu", "xpu"):
         return environment
-    default = pypi_build(torch.release) if system != "windows" else None
-    cuda = torch.cuda or (default.cuda if default else ())
-    listed = find_build(torch.release, cuda, system)
-    build = listed or nearest_build(torch.release, cuda, system)
+    if environment.host == "jetson" and "+" not in (torch.version or ""):  # NVIDIA's own wheels have no tag
+        return environment
+    if torch.backend == "rocm":
+        if platform != "linux":
+            return environment
+        platform = "rocm"
+    default = pypi_build(torch.release, platform)
+    variant = torch.variant or (default.variant if default else "")
+    listed = find_build(torch.release, variant, platform)
+    build = listed or nearest_build(torch.release, variant, platform)
     if build is None:
         return environment
-    is_that_wheel = torch.cuda and not torch.from_conda and "dev" not in (torch.version or "")
+    is_that_wheel = torch.variant and not torch.from_conda and "dev" not in (torch.version or "")
     origin: ArchitectureSource = "table" if listed and listed.may_recommend and is_that_wheel else "guess"
     return replace(environment, torch=replace(torch, architectures=build.architectures, origin=origin))
 

@@ -1,23 +1,29 @@
 """Reading this machine: its GPUs and driver, one of its Python environments, and its limits."""
 
 import os
+import platform
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from relight.diagnose.doctor.facts import BUILD_TIME_VARIABLES, Environment, Gpu, Installer, Limits
+from relight.diagnose.doctor.facts import BUILD_TIME_VARIABLES, AmdGpu, Environment, Gpu, Installer, Limits
+from relight.diagnose.doctor.hosts import host_in
 from relight.diagnose.doctor.install import package_version, read_torch, with_compiled_architectures
-from relight.diagnose.doctor.interpreter import launch_kernels
-from relight.diagnose.doctor.symptoms import symptoms_in
+from relight.diagnose.doctor.loading import with_imports
+from relight.diagnose.doctor.rocm import OVERRIDE
+from relight.diagnose.wheels.amd import target_of
 from relight.diagnose.wheels.companions import COMPANIONS
 from relight.diagnose.wheels.gpus import capabilities_of
 from relight.diagnose.wheels.tables import numbers
 from relight.util import cgroup
 from relight.util.nvml import Device, NvmlInfo
 
-_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", *BUILD_TIME_VARIABLES)
+_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", OVERRIDE, *BUILD_TIME_VARIABLES)
+_KFD = Path("/dev/kfd")
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 _NVML_FAILURES = {
     "no-library": ("no-gpu-visible", "No NVIDIA driver was found: its management library (NVML) does not load."),
@@ -37,22 +43,27 @@ def read_machine(python: str, description: Mapping[str, Any], nvml: NvmlInfo) ->
     visible = visible_devices(nvml.devices, variables.get("CUDA_VISIBLE_DEVICES"))
     system = {"win32": "windows", "darwin": "macos"}.get(description["platform"], description["platform"])
     glibc = numbers((description["libc"] or "").removeprefix("glibc "))
-    torch = folders.get("torch")
+    folder = folders.get("torch")
+    torch = with_compiled_architectures(read_torch(folder), folder) if folder else None
+    is_rocm = torch is not None and torch.backend == "rocm"
     versions = {name: package_version(folders[name]) for name in COMPANIONS if name in folders}
     return Environment(
         is_pasted=False,
         gpus=tuple(map(_gpu, visible)),
         hidden_gpus=tuple(_gpu(device) for device in nvml.devices if device not in visible),
+        # Beside an NVIDIA driver, AMD's GPU is most often the CPU's own, which is not meant to be used.
+        amd_gpus=_amd_gpus() if is_rocm or nvml.failure == "no-library" else (),
         driver=nvml.driver if numbers(nvml.driver or "") else None,
         driver_cuda=nvml.cuda or (),
         system=system,
         machine={"amd64": "x86_64"}.get(description["machine"], description["machine"]),
+        host="jetson" if os.path.exists("/etc/nv_tegra_release") else host_in(platform.release()),
         python=tuple(description["python"]),
         glibc=glibc,
         is_musl=system == "linux" and not glibc,
-        torch=with_compiled_architectures(read_torch(torch), torch) if torch else None,
+        torch=torch,
         companions={name: version for name, version in versions.items() if version},
-        symptoms=_symptoms(nvml, visible),
+        symptoms=_amd_symptoms() if is_rocm else _symptoms(nvml, visible),
         variables=variables,
         limits=_limits(),
         installer=_installer(python, description),
@@ -62,16 +73,14 @@ def read_machine(python: str, description: Mapping[str, Any], nvml: NvmlInfo) ->
 def can_launch(environment: Environment) -> bool:
     """Return whether torch is a GPU build, and there is a GPU that it might use."""
     backend = environment.torch.backend if environment.torch else None
-    # NVML sees neither AMD's GPUs nor those of older Jetsons.
-    has_gpu_unseen = os.path.exists("/dev/kfd" if backend == "rocm" else "/etc/nv_tegra_release")
-    return backend in ("cuda", "rocm") and (has_gpu_unseen or (backend == "cuda" and bool(environment.gpus)))
+    if backend == "rocm":  # On WSL and Windows, only a launch shows whether there is a GPU.
+        return _KFD.exists() or environment.driver_system == "windows"
+    return backend == "cuda" and (bool(environment.gpus) or environment.host == "jetson")  # NVML misses old Jetsons.
 
 
 def with_launch(environment: Environment) -> Environment:
     """Return the environment with the outcome of running real kernels in it."""
-    launch = launch_kernels(environment.installer.python)
-    symptoms = {**environment.symptoms, **symptoms_in(launch.error)} if launch.error else {}
-    return replace(environment, launch=launch, symptoms=symptoms)
+    return with_imports(environment, launch=True)
 
 
 def visible_devices(devices: tuple[Device, ...], selection: str | None) -> tuple[Device, ...]:
@@ -107,6 +116,25 @@ def _symptoms(nvml: NvmlInfo, visible: tuple[Device, ...]) -> dict[str, str]:
         selection = os.environ["CUDA_VISIBLE_DEVICES"]
         return {"no-gpu-visible": f"CUDA_VISIBLE_DEVICES={selection!r} selects none of this machine's GPUs."}
     return {}
+
+
+def _amd_gpus() -> tuple[AmdGpu, ...]:
+    """Return the GPUs of the amdgpu driver, which writes gfx90a as 90010 and a CPU as 0."""
+    gpus = []
+    for properties in sorted(_KFD_NODES.glob("*/properties")):
+        try:
+            found = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)$", properties.read_text(), re.MULTILINE)
+        except OSError:  # A job may not read those of the GPUs that it was not given.
+            continue
+        gpus += [AmdGpu(target=target_of(*map(int, found.groups())))] if found else []
+    return tuple(gpus)
+
+
+def _amd_symptoms() -> dict[str, str]:
+    if os.access(_KFD, os.R_OK | os.W_OK):
+        return {}
+    reason = "this user may not open it" if _KFD.exists() else "there is none"
+    return {"no-gpu-visible": f"ROCm reaches its GPUs through {_KFD}, and {reason}."}
 
 
 def _limits() -> Limits:

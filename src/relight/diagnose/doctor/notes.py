@@ -23,7 +23,8 @@ def _needless_steps(environment: Environment, needs_other_build: bool) -> Iterat
     for name in BUILD_TIME_VARIABLES:
         if name in environment.variables:
             yield f"{name} does nothing for a prebuilt torch: it counts only when torch or an extension is compiled."
-    if needs_other_build and environment.toolkit and environment.toolkit != torch.cuda and torch.is_prebuilt:
+    brings_its_own = torch.is_prebuilt and environment.host != "jetson"
+    if needs_other_build and brings_its_own and environment.toolkit not in ((), torch.cuda):
         toolkit = dotted(environment.toolkit)
         yield f"The system's CUDA toolkit ({toolkit}) plays no part: torch brings its own, so do not reinstall it."
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from relight.diagnose.doctor.command import Recommendation, recommend
+from relight.diagnose.doctor.command import BuildChoice, recommend
 from relight.diagnose.doctor.facts import Environment
-from relight.diagnose.wheels.builds import Build, builds, newest_generation, tables_date
+from relight.diagnose.doctor.hosts import JETSON_TORCH
+from relight.diagnose.doctor.rocm import choose_rocm_build
+from relight.diagnose.wheels.builds import Build, Platform, builds, newest_generation, tables_date
 from relight.diagnose.wheels.drivers import last_branch, oldest_driver, toolkit_driver
 from relight.diagnose.wheels.kernels import Support, capability_of, support
 from relight.diagnose.wheels.tables import Numbers, dotted, numbers
@@ -14,23 +16,17 @@ from relight.util.format import listed
 _SELECTOR = "https://pytorch.org/get-started/locally/"
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuildChoice:
-    """The build to install, if there is one. `advice` has the step to take, and then the alternatives."""
-
-    recommend: Recommendation | None = None
-    advice: tuple[str, ...] = ()
-
-
 @dataclass(frozen=True)
 class _Constraints:
     """What a build has to fit. An empty field rules nothing out."""
 
-    system: str | None
+    platform: Platform
+    system: str | None  # of the driver
     capabilities: tuple[Numbers, ...]
     driver: Numbers
     python: Numbers
     glibc: Numbers
+    avoids_newest_cuda: bool = False  # for a driver that is not known
 
     def unmet(self, build: Build) -> dict[str, str]:
         """Return what would have to change for `build` to fit, by field."""
@@ -38,7 +34,8 @@ class _Constraints:
         changes = {}
         if self.python and not build.python_min <= self.python <= build.python_max:
             changes["python"] = f"Python {dotted(build.python_min)} to {dotted(build.python_max)}"
-        if self.driver and self.driver < numbers(driver):
+        is_too_new = self.avoids_newest_cuda and build.cuda[0] == builds(self.platform)[-1].cuda[0]
+        if is_too_new or (self.driver and self.driver < numbers(driver)):
             changes["driver"] = f"driver {driver} or newer"
         if self.glibc and self.glibc < build.glibc_min:
             changes["glibc"] = f"glibc {dotted(build.glibc_min)} (a newer system, or a container)"
@@ -46,7 +43,7 @@ class _Constraints:
 
     def best(self, changing: tuple[str, ...] = ()) -> Build | None:
         """Return the newest build that fits, if the fields named in `changing` may change."""
-        running = filter(self._runs, builds(self.system))
+        running = filter(self._runs, builds(self.platform))
         fitting = (build for build in running if self.unmet(build).keys() <= set(changing))
         return max(fitting, key=lambda build: self._rank(build, changing), default=None)
 
@@ -64,11 +61,23 @@ class _Constraints:
 
 
 def choose_build(environment: Environment) -> BuildChoice:
+    torch, platform, system = environment.torch, environment.platform, environment.driver_system
+    is_rocm = torch is not None and torch.backend == "rocm"
+    if environment.has_only_amd_gpus or (is_rocm and (environment.amd_gpus or not environment.driver)):
+        return choose_rocm_build(environment)
+    if platform is None:
+        where = "Windows on x86-64, and Linux with glibc on x86-64 and aarch64"
+        return BuildChoice(advice=(f"relight's tables list builds only for {where}: see {_SELECTOR}",))
+    driver = numbers(environment.driver or toolkit_driver(environment.driver_cuda, system) or "")
+    needs = _Constraints(platform, system, environment.capabilities, driver, environment.python, environment.glibc)
+    if not driver and (cautious := replace(needs, avoids_newest_cuda=True)).best():
+        needs = cautious
+    build = needs.best()
+    # A Jetson runs an official build only if its JetPack, which is rarely updated, is known to be new enough.
+    if environment.host == "jetson" and not (build and driver and environment.capabilities):
+        return BuildChoice(advice=(JETSON_TORCH,))
     if obstacle := _obstacle(environment):
         return BuildChoice(advice=(obstacle,))
-    driver = numbers(environment.driver or toolkit_driver(environment.driver_cuda, environment.system) or "")
-    needs = _Constraints(environment.system, environment.capabilities, driver, environment.python, environment.glibc)
-    build = needs.best()
     if build is None:
         return BuildChoice(advice=_when_none_fits(environment, needs))
     pinned = recommend(environment, build.release, build.variant, ["torchvision", *environment.companions])
@@ -80,10 +89,8 @@ def choose_build(environment: Environment) -> BuildChoice:
 
 def _obstacle(environment: Environment) -> str | None:
     """Return why the tables cannot choose at all, if so."""
-    if environment.torch and environment.torch.backend in ("rocm", "xpu"):
-        return f"relight's tables list only builds for NVIDIA GPUs: pick one at {_SELECTOR}"
-    if not environment.has_tables:
-        return f"relight's tables list builds for 64-bit x86 only, on Linux with glibc or Windows: see {_SELECTOR}"
+    if environment.torch and environment.torch.backend == "xpu":
+        return f"relight's tables list no builds for Intel's GPUs: pick one at {_SELECTOR}"
     for gpu in environment.gpus:
         if not gpu.capabilities:
             return "To have a build chosen, add the output of: nvidia-smi --query-gpu=name,compute_cap --format=csv"
@@ -129,7 +136,7 @@ def _builds_after_changes(needs: _Constraints, fitting: Build | None) -> list[st
 
 
 def _nothing_newer(needs: _Constraints, build: Build) -> str:
-    if build.release < max(other.release for other in builds(needs.system) if other.may_recommend):
+    if build.release < max(other.release for other in builds(needs.platform) if other.may_recommend):
         return "No newer official build has the kernels, so a newer Python or driver would not open one up."
     return f"relight's tables ({tables_date()}) vouch for no newer build."
 

@@ -1,4 +1,4 @@
-"""Reading the architectures that are compiled into an installed torch from its libraries, without loading them."""
+"""Reading libraries without loading them: the architectures that are compiled into torch, and what a library needs."""
 
 import mmap
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
 from relight.diagnose.wheels.kernels import architectures_in
@@ -22,6 +23,7 @@ LIBRARIES = (
     "torch_cuda.dll",
 )
 
+_UNREADABLE = (OSError, ValueError, OverflowError, ELFError, struct.error)
 _MAX_FLAGS_BYTES = 16384
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, payload size
@@ -37,11 +39,21 @@ def read_architectures(lib: Path) -> tuple[str, ...]:
             try:
                 with open(lib / name, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                     found = read(file, data)
-            except (OSError, ValueError, OverflowError, ELFError, struct.error):
+            except _UNREADABLE:
                 continue
             if found:
                 return found
     return ()
+
+
+def needed_libraries(library: Path) -> list[str]:
+    """Return the names of the libraries that an ELF file is linked to. Empty if it cannot be read."""
+    try:
+        with open(library, "rb") as file:
+            dynamic = (each for each in ELFFile(file).iter_sections() if isinstance(each, DynamicSection))
+            return [getattr(tag, "needed", "") for section in dynamic for tag in section.iter_tags("DT_NEEDED")]
+    except _UNREADABLE:
+        return []
 
 
 def _from_compiler_flags(file: BinaryIO, data: mmap.mmap) -> tuple[str, ...]:

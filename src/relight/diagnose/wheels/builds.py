@@ -1,10 +1,15 @@
-"""The official CUDA builds of torch for x86-64."""
+"""The official GPU builds of torch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 from relight.diagnose.wheels.kernels import capability_of
 from relight.diagnose.wheels.tables import Numbers, cuda_of_tag, dotted, numbers, rows
+
+# Which table of builds applies. All but Windows are Linux with glibc, and all but aarch64 are x86-64.
+Platform = Literal["linux", "windows", "aarch64", "rocm"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,8 +17,8 @@ class Build:
     """One official wheel, and what it runs on."""
 
     release: Numbers
-    variant: str  # "cu126"
-    is_pypi_default: bool  # on Linux; PyPI's Windows wheels have no CUDA
+    variant: str  # "cu126" or "rocm6.4"
+    is_pypi_default: bool
     may_recommend: bool  # false where nobody has confirmed that the wheel exists as described
     architectures: tuple[str, ...]
     python_min: Numbers
@@ -29,16 +34,11 @@ class Build:
 
 
 @cache
-def builds(system: str | None) -> tuple[Build, ...]:
-    """Return the builds for Windows, or else for Linux, oldest first."""
-    if system == "windows":
-        return tuple(
-            replace(build, architectures=_architectures(row), glibc_min=())
-            for build in builds("linux")
-            for row in rows("windows-builds")
-            if build.variant in row["variants"].split()
-            and numbers(row["first"]) <= build.release <= numbers(row["last"])
-        )
+def builds(platform: Platform) -> tuple[Build, ...]:
+    """Return a platform's builds, oldest first."""
+    if platform != "linux":
+        derived = (build for row in rows(f"{platform}-builds") for build in _builds_in_range(row, platform))
+        return tuple(sorted(derived, key=lambda build: (build.release, build.variant)))
     return tuple(
         Build(
             release=numbers(row["version"]),
@@ -54,20 +54,22 @@ def builds(system: str | None) -> tuple[Build, ...]:
     )
 
 
-def find_build(release: Numbers, cuda: Numbers, system: str | None) -> Build | None:
-    return next((build for build in builds(system) if (build.release, build.cuda) == (release, cuda)), None)
+def find_build(release: Numbers, variant: str, platform: Platform) -> Build | None:
+    return next((build for build in builds(platform) if (build.release, build.variant) == (release, variant)), None)
 
 
-def pypi_build(release: Numbers) -> Build | None:
-    return next((build for build in builds("linux") if build.release == release and build.is_pypi_default), None)
+def pypi_build(release: Numbers, platform: Platform) -> Build | None:
+    """Return the build that a plain `pip install` takes. None if that is a CPU build, or is not known."""
+    return next((build for build in builds(platform) if build.release == release and build.is_pypi_default), None)
 
 
-def nearest_build(release: Numbers, cuda: Numbers, system: str | None) -> Build | None:
-    """Return the listed build that is most like an unlisted one. None for a release outside the table's range."""
+def nearest_build(release: Numbers, variant: str, platform: Platform) -> Build | None:
+    """Return the listed build that is most like an unlisted one. None for a release outside the tables' range."""
     if not builds("linux")[0].release[:2] <= release[:2] <= builds("linux")[-1].release[:2]:
         return None
+    cuda = cuda_of_tag(variant)
     return min(
-        (build for build in builds(system) if build.cuda[:1] == cuda[:1]),
+        (build for build in builds(platform) if (build.cuda[:1] == cuda[:1] if cuda else build.variant == variant)),
         key=lambda build: (_distance(build.cuda, cuda), _distance(build.release, release)),
         default=None,
     )
@@ -82,8 +84,23 @@ def tables_date() -> str:
     return max(row["date"] for row in rows("linux-builds"))
 
 
+def _builds_in_range(row: dict[str, str], platform: Platform) -> Iterator[Build]:
+    """Yield the builds of a row that spans releases. Each takes its Pythons and glibc from its Linux counterpart."""
+    for linux in builds("linux"):
+        for variant in row["variants"].split():
+            is_counterpart = linux.is_pypi_default if platform == "rocm" else linux.variant == variant
+            if is_counterpart and numbers(row["first"]) <= linux.release <= numbers(row["last"]):
+                yield replace(
+                    linux,
+                    variant=variant,
+                    is_pypi_default=row.get("is_pypi_default") == "true",
+                    architectures=_architectures(row),
+                    glibc_min=() if platform == "windows" else linux.glibc_min,
+                )
+
+
 def _architectures(row: dict[str, str]) -> tuple[str, ...]:
-    return (*row["sass"].split(), *row["ptx"].split())
+    return tuple(name for column in ("sass", "ptx", "targets") for name in row.get(column, "").split())
 
 
 def _distance(one: Numbers, other: Numbers) -> Numbers:

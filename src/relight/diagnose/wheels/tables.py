@@ -35,3 +35,7 @@ def cuda_of_tag(version: str) -> Numbers:
     """Return the CUDA version that "2.6.0+cu124" or "cu124" names. Empty if it names none."""
     found = re.search(r"(?:^|\+)cu(\d{2,3})(?!\d)", version)
     return digits_as_version(found[1]) if found else ()
+
+
+def tag_of_cuda(cuda: Numbers) -> str:
+    return "cu" + "".join(map(str, cuda))

@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 from itertools import islice
 
-from relight.diagnose.doctor.facts import Gpu
+from relight.diagnose.doctor.facts import AmdGpu, Gpu
 from relight.diagnose.doctor.pasted.text import loosely
+from relight.diagnose.wheels.amd import TARGET, models_in
 from relight.diagnose.wheels.gpus import capabilities_of
 from relight.diagnose.wheels.tables import Numbers, digits_as_version, numbers
 
@@ -34,6 +35,9 @@ _STATEMENTS = (
     rf"name='{_NAME}', major=(?P<capability>\d{{1,2}}, minor=\d)",
 )
 
+# Before the target of a GPU that is there, unlike one in a list of those that something was built for.
+_AMD_LABEL = r"\(|\bName: |amdhsa--|gcnArchName ?[=:] ?'?|GPU arch ?: ?|GFX Version: |TARGET_GRAPHICS_VERSION: "
+
 _DRIVER = r"(\d{3}\.\d{1,3}(?:\.\d{1,3})?)(?!\d)"
 _DRIVERS = (
     rf"(?:{loosely('driver version')}|KMD Version|\bdriver(?:_version)?)[ :=|\"',]{{0,5}}\n?(?:is )?v?{_DRIVER}",
@@ -52,6 +56,13 @@ def gpus_in(text: str) -> tuple[Gpu, ...]:
     if not any(gpu.capabilities for gpu in gpus) and all(gpu.name.endswith("...") for gpu in gpus):
         gpus = _mentioned(text) or gpus
     return tuple(dict.fromkeys(gpus))
+
+
+def amd_gpus_in(text: str) -> tuple[AmdGpu, ...]:
+    """Return AMD's GPUs by the targets that collect_env, rocminfo and rocBLAS give, or else by their names."""
+    names = {target: name for name, target in models_in(text).items()}
+    targets = dict.fromkeys(found[1] for found in _matches(rf"(?:{_AMD_LABEL})({TARGET})", text)) or names
+    return tuple(AmdGpu(name=f"AMD {names.get(target, 'GPU')}", target=target) for target in targets)
 
 
 def driver_in(text: str) -> str | None:

@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import replace
+from itertools import islice
 
-from relight.diagnose.doctor.facts import Torch, TorchBackend
+from relight.diagnose.doctor.extensions import extension_named_in, torch_in_version
+from relight.diagnose.doctor.facts import Extension, Torch, TorchBackend
 from relight.diagnose.doctor.pasted.text import loosely
+from relight.diagnose.wheels.amd import TARGET
 from relight.diagnose.wheels.companions import COMPANIONS
 from relight.diagnose.wheels.kernels import architectures_in
 from relight.diagnose.wheels.tables import Numbers, cuda_of_tag, numbers
@@ -13,6 +16,8 @@ _VERSION = r"(\d{1,2}\.\d{1,2}(?:\.\d{1,2})?(?:(?:a|b|rc|\.dev|\.post)\d{1,9})?(
 # Between a label and its value: an issue template's hint or a word of another script, and punctuation.
 _IS = r"(?: ?\(e\.g\.,? ?[\d.]{1,5}\)| ?[^\x00-\x7f]{1,12})?[ :=|\"']{0,5}(?:is )?v?"
 _PRINTS = r"\)? ?[:=#]{0,2}\s?(?:is |returns? |Out\[\d{1,4}\]: )?['\"]?"  # between an expression and what it printed
+_NEEDS_TORCH = r"(?:requires|has requirement) torch==([\d.]{3,10})"  # as pip complains
+_MAX_PACKAGES = 5000
 _ARCHITECTURES = r"((?:[\s,'\"\[]{0,5}(?:sm|compute)_\d{2,3}[af]?){1,40})"
 
 # For reports too old to have a true "Libc version".
@@ -40,16 +45,17 @@ def torch_in(text: str) -> Torch | None:
         text,
         rf"{loosely('PyTorch version')}{_IS}{_VERSION}",
         rf"\btorch\.__version__{_PRINTS}{_VERSION}",
-        rf"(?:Your installed torch==|but you have torch ){_VERSION}",
+        rf"(?:Your installed torch==|but you have torch |with CUDA \w{{1,4}} \(you have ){_VERSION}",
         rf"Successfully installed (?:\S{{1,60}} ){{0,40}}torch-{_VERSION}",
     ) or _package_version("(?:py)?torch", text)
     built_with = _first(
         text,
-        rf"{loosely('CUDA used to build PyTorch')}{_IS}(\d{{1,2}}\.\d|None|Could not collect|No CUDA|N/A)",
+        rf"{loosely('CUDA used to build PyTorch')}{_IS}(\d{{1,2}}\.\d|None|Could not collect|No CUDA)",
         rf"\btorch\.version\.cuda{_PRINTS}(\d{{1,2}}\.\d|None)",
-        r"\bpytorch [\d.]{5,8} py[\d.]{3,4}_(?:cuda(\d{1,2}\.\d)|(cpu))",
+        r"\bpytorch [\d.]{5,8} (?:py[\d.]{3,4}_cuda(\d{1,2}\.\d)|(?:py[\d.]{3,4}_)?(cpu))",
     )
-    cuda = numbers(built_with or "") or cuda_of_tag(version or "")
+    of_conda_forge = "" if built_with else _first(text, r"\bpytorch [\d.]{5,8} (?:gpu_)?cuda(\d{3})")
+    cuda = numbers(built_with or "") or cuda_of_tag(version or "") or cuda_of_tag(f"cu{of_conda_forge}")
     backend = _backend(text, version, cuda, says_no_cuda=bool(version and built_with))
     from_conda = bool(re.search(r"\bpytorch [\d.]{5,8} (?:py[\d.]{3,4}_|cuda|cpu|gpu)", text))
     torch = Torch(version=version, backend=backend, cuda=cuda, from_conda=from_conda and "+" not in (version or ""))
@@ -57,12 +63,35 @@ def torch_in(text: str) -> Torch | None:
     return None if torch == Torch() else torch
 
 
+def could_not_import_torch(text: str) -> bool:
+    return bool(re.search(rf"{loosely('PyTorch version')}{_IS}N/A", text, re.IGNORECASE))
+
+
+def other_torch_in(text: str, torch: Torch | None) -> str | None:
+    """Return the version that pip lists, if it is of another release or build than the torch that was imported."""
+    listed, imported = _package_version("torch", text), (torch.version if torch else None) or ""
+    if listed and (numbers(listed) != numbers(imported) or cuda_of_tag(listed) not in ((), cuda_of_tag(imported))):
+        return listed
+    return None
+
+
 def companions_in(text: str, torch: Torch | None) -> dict[str, str]:
-    listed_torch = _package_version("torch", text)
-    # collect_env asks whichever pip is first on the PATH, which may be another environment's.
-    if torch is None or (listed_torch and numbers(listed_torch) != numbers(torch.version or "")):
+    if not _lists_own_packages(text, torch):
         return {}
     return {package: version for package in COMPANIONS if (version := _package_version(package, text))}
+
+
+def extensions_in(text: str, torch: Torch | None) -> tuple[Extension, ...]:
+    """Return the known extensions in a list of packages, with the torch that a version or pip says each needs."""
+    found: dict[str, Extension] = {}
+    entries = re.finditer(rf"(?<![\w/.-])([A-Za-z][\w-]{{1,40}})(?:==| ){_VERSION}(?: {_NEEDS_TORCH})?", text)
+    for entry in islice(entries, _MAX_PACKAGES if _lists_own_packages(text, torch) else 0):
+        name, version = entry[1].lower().replace("_", "-"), entry[2]
+        built_for = torch_in_version(version) or numbers(entry[3] or "")[:2]
+        is_news = built_for or (name not in found and extension_named_in(name) == name)
+        if is_news and name not in COMPANIONS and (entry[3] or not _is_attempt_to_install(entry)):
+            found[name] = Extension(name=name, version=version, built_for=built_for)
+    return tuple(found.values())
 
 
 def cuda_available_in(text: str) -> bool | None:
@@ -91,7 +120,12 @@ def system_in(text: str) -> str | None:
 
 
 def machine_in(text: str) -> str | None:
-    return _first(text, r"\((32-bit) runtime\)", r"(?:\(|-|Architecture: )(aarch64|arm64|ppc64le)\b")
+    return _first(
+        text,
+        r"\((32-bit) runtime\)",
+        r"(?:\(|-|Architecture: |linux_)(aarch64|arm64|ppc64le)\b",
+        r"\b(aarch64) GNU/Linux",
+    )
 
 
 def glibc_in(text: str, python: Numbers) -> Numbers:
@@ -116,11 +150,18 @@ def _first(text: str, *patterns: str) -> str | None:
 def _package_version(package: str, text: str) -> str | None:
     """Return the version in a list from pip or conda, or in a sentence, but not in an attempt to install."""
     pattern = rf"(?<![\w/.-]){package}(?: version|\.__version__|\nVersion)?{_IS}{_VERSION}"
-    for found in re.finditer(pattern, text, re.IGNORECASE):
-        line_before = text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
-        if not re.search(r"\b(?:install|requires?|Collecting|Uninstalling)\b[^\[]*$", line_before):
-            return found[1]
-    return None
+    versions = (found[1] for found in re.finditer(pattern, text, re.IGNORECASE) if not _is_attempt_to_install(found))
+    return next(versions, None)
+
+
+def _is_attempt_to_install(found: re.Match[str]) -> bool:
+    line_before = found.string[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
+    return bool(re.search(r"\b(?:install|requires?|has requirement|Collecting|Uninstalling)\b[^\[]*$", line_before))
+
+
+def _lists_own_packages(text: str, torch: Torch | None) -> bool:
+    """Return False if collect_env has asked the pip of another environment, which was first on the PATH."""
+    return torch is not None and numbers(other_torch_in(text, torch) or "") in ((), numbers(torch.version or ""))
 
 
 def _backend(text: str, version: str | None, cuda: Numbers, says_no_cuda: bool) -> TorchBackend | None:
@@ -136,6 +177,8 @@ def _backend(text: str, version: str | None, cuda: Numbers, says_no_cuda: bool) 
 
 def _with_stated_architectures(torch: Torch, text: str) -> Torch:
     """Return `torch` with the architectures that the report lists, or whose range it gives."""
+    if targets := _first(text, rf"\[((?:\s?'{TARGET}',?){{1,40}})\]"):  # get_arch_list() of a ROCm build
+        return replace(torch, backend="rocm", architectures=tuple(re.findall(TARGET, targets)), origin="report")
     listed = _first(
         text,
         rf"{loosely('supports CUDA capabilities')}((?:[\s\d_smcoputeaf]){{5,400}})",
