@@ -34,6 +34,12 @@ CASES = {
     ),
     "a damaged file in a dataset": (raised_in("sets.py", ZIP, "__getitem__"), "corrupt-sample", True),
     "a damaged file elsewhere": (traceback(ZIP), "corrupt-checkpoint", True),
+    "an empty checkpoint": (raised_in("torch/serialization.py", "EOFError"), "corrupt-checkpoint", True),
+    "a pipe that closed after a worker's error": (
+        raised_in("sets.py", "KeyError: 3", "__getitem__") + raised_in("connection.py", "EOFError", "_recv"),
+        "exception",
+        False,
+    ),
     "an LFS pointer": (raised_in("torch/serialization.py", WEIGHTS_ONLY.format(118)), "corrupt-checkpoint", True),
     "a newer pickle": (raised_in("torch/serialization.py", WEIGHTS_ONLY.format(149)), "weights-only-load", True),
     "a rank without a GPU": (on_rank(2, traceback(ORDINAL)), "more-ranks-than-gpus", True),

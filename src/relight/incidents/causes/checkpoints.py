@@ -41,6 +41,7 @@ ROWS = (
                 "Missing ZeRO-3 checkpoint file for",
                 advice=_UNFINISHED,
             ),
+            sure("EOFError", raised_in=r"torch[/\\](?:serialization|_weights_only_unpickler)"),
             sure("JSONDecodeError", near="TrainerState.load_from_json", advice=_UNFINISHED),
             likely(
                 "No such file or directory",

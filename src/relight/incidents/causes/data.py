@@ -1,5 +1,6 @@
 """Causes in the dataset, its samples and the loader's workers."""
 
+from relight.incidents.advice import Advice, Need
 from relight.incidents.causes.schema import Cause, likely, sure
 
 _IN_DATASET = "in __getitem__|_utils/fetch.py|DataLoader worker process|_map_single|_generate_tables|webdataset"
@@ -22,7 +23,8 @@ ROWS = (
                 "{moov atom not found|cannot find video stream with wanted index}",
                 "Error opening ...{Format not recognised|File contains data in an unknown format}",
                 "{flac decoder lost sync|file does not start with RIFF id}",
-                "No data left in file",
+                "{Out of bound read in decode_png|Expected a non empty file}",
+                "{No data left in file|EOF: reading array header|EOF: reading magic string}",
                 "Failed to read all data for array",
                 "Failed to interpret file ...as a pickle",
                 "mmap length is greater than file size",
@@ -38,6 +40,7 @@ ROWS = (
                 "{truncated file: eof|file signature not found}",
                 near=_IN_DATASET,
             ),
+            sure("EOFError", raised=True, near=_IN_DATASET, unless="recv|connection.py|from_parent"),
             sure("cannot reshape array of size", raised_in=r"numpy[/\\]lib[/\\]_?format"),
             likely(
                 "{JSONDecodeError|UnicodeDecodeError: 'utf-8'|DECORDError|LibsndfileError|NoBackendError}",
@@ -52,10 +55,17 @@ ROWS = (
                 near=_IN_DATASET + "|imread|cvtColor",
                 note="cv2.imread returns None for a file that is damaged or missing.",
             ),
+            likely(
+                "{file containing pickled data when allow_pickle=False|This file contains pickled (object) data}",
+                note="NumPy says this of any file that does not start like an array.",
+            ),
             likely("ArrowInvalid: JSON parse error", unless="changed from", note="A line of the file is not JSON."),
         ),
         advice=(
-            "Find the data file: catch the error where the dataset reads a sample, and print its index and path.",
+            Advice.when(
+                Need.NO_RELIGHT,
+                "Find the data file: catch the error where the dataset reads a sample, and print its index and path.",
+            ),
             "Fetch damaged, truncated or empty files again, or take them out of the dataset; read all of it once, "
             "since there may be more.",
         ),
@@ -76,7 +86,7 @@ ROWS = (
                 "Invalid key: # is out of bounds for size 0",
                 "With n_samples=0, test_size=",
                 "Cannot find {valid|sufficient} samples",
-                "{Total length of|`} *Dataloader` across ranks is zero",
+                "Dataloader` across ranks is zero",
                 "No data found. Please verify arguments",
                 raised=True,
             ),
