@@ -1,12 +1,15 @@
 """Advice that fits a violation, worked out from the values that the op was given."""
 
 import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from relight.attribution import ranges
 from relight.attribution.ranges import compact
-from relight.attribution.violation import Violation
+from relight.attribution.violation import NanOrigin, Violation
 
 _IGNORE_VALUES = (-100, -1, 255)
 _MIN_COUNT_LENGTH = 3
@@ -24,15 +27,91 @@ _BY_KIND = {
     ranges.REPEAT_TOTAL: "Make output_size the sum of the repeats, or leave it out.",
     ranges.ASSERTION: "Find out why the condition on that line does not hold.",
 }
-_BY_OP = {
-    "nll_loss": "A mean over nothing gives this, as when every label is ignored: leave such samples out.",
-    "softmax attention": "A row in which every place is masked gives this: leave at least one open.",
-    "sqrt pow norm std": "At 0 a root's slope is infinite, and below 0 it has no value: add a small epsilon inside it.",
-    "log": "Keep the input above 0, with an epsilon or a clamp; or use log_softmax or logsigmoid.",
-    "div reciprocal mean": "Keep the divisor away from 0, for instance with clamp_min.",
-    "acos asin atanh": "Clamp the input to just inside -1 and 1.",
-    "exp": "It overflowed: subtract the largest value first, or use logsumexp or softmax.",
-}
+
+
+class NanAdvice(NamedTuple):
+    """The next step for a NaN or an infinity, if the regular expression `ops` matches the op and the origin `fits`."""
+
+    ops: str
+    advice: str
+    fits: Callable[[NanOrigin], bool] = lambda _: True
+
+
+_OVERFLOW = "It is an overflow: the op's inputs were finite, but its result is too large"
+# The first row that fits counts.
+NAN_ADVICE = (
+    NanAdvice(
+        ".*",
+        "Look at eps and the learning rate. In float16 an eps of 1e-8 rounds to 0: keep the weights in float32.",
+        lambda origin: origin.phase == "optimizer",
+    ),
+    NanAdvice(
+        ".*",
+        "That infinity is meant, as in a mask, but reaches the loss: leave those places out of it, or use a large "
+        "finite number.",
+        lambda origin: origin.on_purpose,
+    ),
+    NanAdvice(
+        "exp|exp2|expm1|sinh|cosh",
+        "It is an overflow: subtract the largest value first, clamp the input, or use logsumexp or softplus.",
+    ),
+    NanAdvice(
+        ".*",
+        f"{_OVERFLOW} for float16, which ends at 65504. Compute this part in float32, or use bfloat16.",
+        lambda origin: origin.overflowed and origin.is_half,
+    ),
+    NanAdvice(
+        ".*",
+        f"{_OVERFLOW}. Look at the scale of the data; if the values grew from step to step, lower the learning rate.",
+        lambda origin: origin.overflowed,
+    ),
+    NanAdvice(
+        "(std|var)(_mean)?",
+        "The standard deviation or variance of one element is NaN, and it got only one: leave out such a batch "
+        "(drop_last=True), or pass correction=0.",
+        lambda origin: origin.reduced == 1,
+    ),
+    NanAdvice(
+        "mean|median|(std|var)(_mean)?|.*_loss|binary_cross_entropy.*",
+        "Its input is empty, and a mean over nothing is NaN: handle the case in which the mask selects no element.",
+        lambda origin: origin.reduced == 0,
+    ),
+    NanAdvice("nll_loss.*", "A mean over nothing gives this, as when every label is ignored: leave such samples out."),
+    NanAdvice(
+        ".*(softmax|attention|logsumexp).*", "A row in which every place is masked gives this: leave at least one open."
+    ),
+    NanAdvice(
+        "sqrt|rsqrt|pow",
+        "A negative number has no root, and 0 no negative power: clamp the input to a small epsilon or more.",
+        lambda origin: origin.phase != "backward",
+    ),
+    NanAdvice(
+        "sqrt|rsqrt|pow|std|hypot|(linalg_vector_)?norm|.*dist",
+        "At 0 a root's slope is infinite, and below 0 it has no value: add a small epsilon inside it.",
+    ),
+    NanAdvice(
+        "x?log(2|10|y)?", "Keep the input above 0, with an epsilon or a clamp; or use log_softmax or logsigmoid."
+    ),
+    NanAdvice("log1p", "Keep the input above -1, with a clamp."),
+    NanAdvice("logit", "Keep the input inside 0 and 1: pass eps."),
+    NanAdvice(
+        "div|reciprocal|addcdiv|fmod|remainder",
+        "It is a division by 0: keep the divisor away from 0, with an epsilon or clamp_min.",
+    ),
+    NanAdvice("acos|asin|atanh|erfinv", "Clamp the input to just inside -1 and 1."),
+    NanAdvice("acosh", "Clamp the input to just above 1."),
+    NanAdvice("atan2|angle", "The angle has no slope at the origin: add a small epsilon to one coordinate."),
+    NanAdvice(
+        "linalg_(svd|eigh?)",
+        "Its gradient divides by the differences of the singular values or eigenvalues: add noise to equal ones.",
+    ),
+    NanAdvice(
+        "mul|add|sub|sum|mean|b?mm|addmm",
+        "0 times infinity is NaN, and so is infinity minus infinity: mask with masked_fill or torch.where, or with a "
+        "large finite number.",
+    ),
+    NanAdvice(".*", "Look at the range of that op's inputs."),
+)
 
 
 def advice_for(violation: Violation, op: str) -> list[str]:
@@ -52,17 +131,17 @@ def advice_for(violation: Violation, op: str) -> list[str]:
         return ["The tensor is empty along that dimension, so no index fits: find out why it has no rows."]
     if size is None or value < 0 or (value in _IGNORE_VALUES and value > 2 * size):
         return [_stray_value(int(value), violation, op)]
+    if op in ("scatter", "scatter_") and values is not None and values.shape[1:] == (1,):
+        guess = f"With one index for each row this is probably a one-hot encoding, and it got label {int(value)}"
+        return [f"{guess}; it takes 0 to {size - 1}.", *_class_past_the_end(int(value), size, values)]
     if kind is ranges.INDEX:
         return [_index_past_the_end(int(value), size, values, op)]
     return _class_past_the_end(int(value), size, values)
 
 
-def advice_for_nan(op: str, phase: str) -> str:
-    """Return the next step for a NaN or an infinity that this op has made."""
-    if phase == "optimizer":
-        return "Look at eps and the learning rate. In float16 an eps of 1e-8 rounds to 0: keep the weights in float32."
-    fitting = (advice for words, advice in _BY_OP.items() if any(word in op for word in words.split()))
-    return next(fitting, "Look at the range of that op's inputs.")
+def advice_for_nan(origin: NanOrigin) -> str:
+    """Return the next step for a NaN or an infinity that an op has made."""
+    return next(row.advice for row in NAN_ADVICE if re.fullmatch(row.ops, origin.op.strip("_")) and row.fits(origin))
 
 
 def _stray_value(value: int, violation: Violation, op: str) -> str:

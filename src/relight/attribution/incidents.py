@@ -8,22 +8,39 @@ from types import TracebackType
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.spawn import ProcessRaisedException
+from torch.nn.parallel import DistributedDataParallel
 
-from relight.attribution import ranges, samples, shapes
+from relight.attribution import loading, parameters, ranges, samples, shapes
 from relight.attribution.advice import advice_for, advice_for_nan
 from relight.attribution.ranges import UNBOUNDED, Number, ValidRange
 from relight.attribution.violation import NanOrigin, Violation
 from relight.incidents.advice import Advice, Need
 from relight.incidents.causes.catalogue import cause_named
-from relight.incidents.exceptions import MAX_QUOTED_CHARACTERS, incident_of_exception, is_batch_of_one_error, message_of
+from relight.incidents.exceptions import (
+    MAX_QUOTED_CHARACTERS,
+    incident_of_exception,
+    is_batch_of_one_error,
+    message_of,
+)
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import Batch, CandidateBatches
+from relight.loop.data.waiting import wait_for
 from relight.loop.hand_update import HandUpdate
 from relight.loop.tracker import LoopTracker
+from relight.supervisor.watchdog.hang import explain_wait
+from relight.torch_utils import compat, loader_compat
 from relight.torch_utils.callsite import CallSite, cell_name, innermost_module_call, place_in_worker, site_of_traceback
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.distributed import own_rank
-from relight.torch_utils.modules import named_parameters_in, unwrapped_path
+from relight.torch_utils.module_compat import own_buffers, own_parameters
+from relight.torch_utils.modules import (
+    joined,
+    named_modules_in,
+    named_parameters_in,
+    parameters_of,
+    unwrap,
+    unwrapped_path,
+)
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.files import display_path
 from relight.util.format import listed
@@ -36,6 +53,20 @@ _SHORT_BATCH_ADVICE = (
 _FLOAT16_ADVICE = "In float16, Adam's eps of 1e-8 rounds to 0: keep the weights in float32 and use autocast instead."
 _GRAPH_ADVICE = "Run the step without the graph, so that relight sees the loss and the gradients, and names the batch."
 _WEIGHTS_ADVICE = "Look at the learning rate and eps, and at any code that writes to the weights outside the optimizer."
+_WRITE_ADVICE = (
+    "Make that line out of place (x = x + y for x += y; torch.cat or torch.where for x[i] = y), or clone() the tensor "
+    "before the write."
+)
+_STEP_TOO_EARLY_ADVICE = (
+    "optimizer.step() changes the weights in place: call it only after every backward pass that goes through them, or "
+    "run the forward pass again after it.",
+    "detach() a tensor from before the step that needs no gradient, such as a hidden state or a GAN's fake batch.",
+)
+_BUFFERS_ADVICE = (
+    "DDP overwrites the buffers at each forward pass. For two passes before one backward, join their batches, or pass "
+    "broadcast_buffers=False."
+)
+_OF_THE_MODEL = ("ddp-unused-parameters", "in-place-autograd")
 # The guard sits on the op that launches the kernel. These are the ops above it, by the torch.nn.functional name
 # that calls them.
 _OUTER_OPS = {
@@ -52,6 +83,7 @@ class IncidentBuilder:
     def __init__(self, loop: LoopTracker) -> None:
         self._loop, self._models = loop, loop.models
         self.blamed: Batch | None = None  # the batch of the latest incident
+        self._said_of_samples: tuple[str, ...] = ()  # in that incident
         self._warn_once = WarnOnce("Working out the details of an incident")
 
     def forget_batch(self) -> None:
@@ -115,7 +147,7 @@ class IncidentBuilder:
             incident = behind.with_details(f"It first showed as {incident.summary.rstrip('.')}.")
         incident = replace(incident, step=self._loop.step, phase=site.phase, rank=own_rank())
         incident = at_line(incident, site.file, site.line)
-        self.blamed = next(iter(batches.likely), None)
+        self.blamed, self._said_of_samples = next(iter(batches.likely), None), ()
         if isinstance(error, ProcessRaisedException):
             incident = replace(incident, advice=[_UNPROTECTED_CHILD_ADVICE, *incident.advice])
         if cause_named(incident.cause).unlocated:
@@ -130,7 +162,11 @@ class IncidentBuilder:
             elif subject:
                 incident = incident.with_details(f"It was raised in {subject.rstrip(',')}.")
             about_size = is_shape_error or is_batch_of_one_error(error)
-            if about_size and site.phase != "data" and (short := samples.short_batch(batches)):
+            if site.phase == "data" and (batch := self._loop.batches.latest):
+                incident = self._of_loader(incident, batch, error)
+            elif incident.cause in _OF_THE_MODEL:
+                incident = self._with_parameters(incident, error)
+            elif about_size and (short := samples.short_batch(batches)):
                 incident = self._with_samples(replace(incident, advice=[_SHORT_BATCH_ADVICE, *incident.advice]), short)
             elif site.phase is not None or incident.cause != "exception":
                 incident = self._with_samples(incident, samples.whole_batches(batches))
@@ -163,12 +199,68 @@ class IncidentBuilder:
         else:
             made = {"backward": f"The backward pass of {subject}", "optimizer": f"The optimizer's {subject}"}
             summary = f"{made.get(origin.phase, subject)} made the first {value}."
-            advice = advice_for_nan(origin.op, origin.phase)
+            advice = advice_for_nan(origin)
         incident = replace(incident, op=origin.op, phase=origin.phase, summary=summary, advice=[advice])
         return self._with_samples(incident, samples.whole_batches(self._loop.batches.candidates()))
 
+    def with_samples_instead(self, incident: Incident, match: samples.SampleMatch) -> Incident:
+        """Return the latest incident with a better match in the place of what it has said of its samples."""
+        others = [detail for detail in incident.details if detail not in self._said_of_samples]
+        return self._with_samples(replace(incident, details=others), match)
+
+    def with_write(self, incident: Incident, tensor: Tensor, saved_at: CallSite, op: str, site: CallSite) -> Incident:
+        """Return the incident of a failed backward pass, moved to the `op` that wrote to a `tensor` it needs."""
+        is_update = site.phase == "optimizer"
+        located, subject = self._with_module(incident, site, op)
+        what = self._name_of_state(tensor) or f"a tensor of shape {tuple(tensor.shape)}"
+        writer = "optimizer.step()" if is_update else subject
+        summary = f"{writer} writes in place to {what}, which an earlier op has saved for the backward pass."
+        uses = {"It was saved at": quoted(saved_at.file, saved_at.line)}
+        uses["The backward pass failed at"] = f"{incident.file}:{incident.line}   {incident.source}"
+        advice = _STEP_TOO_EARLY_ADVICE if is_update else [_WRITE_ADVICE]
+        if site.modules and getattr(site.modules[0], "inplace", False) is True:
+            advice = [f"Make that {type(site.modules[0]).__name__} work out of place: pass inplace=False.", *advice]
+        details = [f"{words} {line}" for words, line in uses.items() if line]
+        incident = replace(located, op=op, summary=summary, details=details, advice=advice)
+        return at_line(incident, site.file, site.line)
+
+    def _name_of_state(self, tensor: Tensor) -> str | None:
+        """Return the name of the parameter or buffer whose memory the tensor shares, if any."""
+        for root in self._models.roots:
+            for path, module in named_modules_in(root):
+                for name, state in (*own_parameters(module), *own_buffers(module)):
+                    if compat.storage_id(state) == compat.storage_id(tensor):
+                        return f"{unwrapped_path(root, joined(path, name))} of the {type(unwrap(root)).__name__}"
+        return None
+
+    def _of_loader(self, incident: Incident, batch: Batch, error: BaseException) -> Incident:
+        if not loader_compat.is_timeout(error) or (wait := wait_for(batch)).worker is None:
+            return self._with_samples(incident, loading.failing_to_load(batch))
+        incident = replace(incident, samples=wait.samples, samples_exact=wait.exact if wait.samples else None)
+        incident = at_line(incident, *wait.place) if wait.place else incident
+        return explain_wait(incident, wait.worker, has_line=bool(wait.place))
+
+    def _with_parameters(self, incident: Incident, error: BaseException) -> Incident:
+        """Add the parameters that DDP has missed, or the state that was written to before the backward pass."""
+        if incident.cause == "ddp-unused-parameters":
+            return incident.with_details(*filter(None, [parameters.ddp_complaint(error)]))
+        self._models.search_if_due()
+        for tensor in parameters.overwritten_tensors(error):
+            if name := self._name_of_state(tensor):
+                incident = incident.with_details(f"The backward pass needs {name}, which has been written to since.")
+                return self._with_writer(incident, tensor)
+        return incident
+
+    def _with_writer(self, incident: Incident, state: Tensor) -> Incident:
+        for optimizer, use in self._models.uses.items():
+            if use.stepped and compat.storage_id(state) in map(compat.storage_id, parameters_of(optimizer)):
+                guess = f"Probably its optimizer did that, at {quoted(*use.first_step) or 'its last step'}"
+                return replace(incident.with_details(guess), advice=_STEP_TOO_EARLY_ADVICE)
+        is_ddp = any(isinstance(root, DistributedDataParallel) for root in self._models.roots)
+        return replace(incident, advice=[_BUFFERS_ADVICE, *incident.advice]) if is_ddp else incident
+
     def _with_samples(self, incident: Incident, match: samples.SampleMatch) -> Incident:
-        self.blamed = match.batch
+        self.blamed, self._said_of_samples = match.batch, match.details
         return replace(incident.with_details(*match.details), samples=match.samples, samples_exact=match.exact)
 
     def _with_module(self, incident: Incident, site: CallSite, op: str | None) -> tuple[Incident, str]:
@@ -206,6 +298,12 @@ def at_line(incident: Incident, file: str | None, line: int | None) -> Incident:
         return incident
     source = linecache.getline(file, line).strip()[:MAX_QUOTED_CHARACTERS] or None
     return replace(incident, file=cell_name(file) or display_path(file), line=line, source=source)
+
+
+def quoted(file: str | None, line: int | None) -> str | None:
+    """Return a line of the script as a message shows it, such as "train.py:7   x += 1"."""
+    at = at_line(Incident(cause="exception"), file, line)
+    return f"{at.file}:{at.line}   {at.source or ''}".rstrip() if at.file else None
 
 
 def _at(cause: str, step: int, site: CallSite) -> Incident:

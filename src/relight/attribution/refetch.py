@@ -1,10 +1,9 @@
 """Loading samples a second time, without the script being able to tell."""
 
-import multiprocessing
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from relight.loop.data.batches import Batch
 from relight.torch_utils.tree import Path, leaves_of
+from relight.util.sandbox import in_sandbox
 
 _TIME_LIMIT_S = 10.0
 
@@ -31,31 +31,14 @@ def count_in_each_sample(batch: Batch, paths: list[Path] | None, count: Callable
             counts.append(sum(count(leaves[path].cpu()) for path in paths or leaves))
         return counts
 
+    def work_alone() -> Iterator[list[int]]:
+        torch.set_num_threads(1)  # OpenMP's threads did not come along.
+        yield work()
+
     with suppress(Exception):
         # A dataset made for workers may open files on first use, which the next epoch's workers must not inherit.
-        return _in_a_fork(work) if batch.loader.from_workers else _keeping_random_state(work)
+        return in_sandbox(work_alone, _TIME_LIMIT_S) if batch.loader.from_workers else _keeping_random_state(work)
     return None
-
-
-def _in_a_fork(work: Callable[[], list[int]]) -> list[int] | None:
-    """Return what `work` returns in a forked child, or None after the time limit. Raises EOFError if it fails."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-
-    def answer() -> None:
-        torch.set_num_threads(1)
-        with suppress(Exception):
-            sender.send(work())
-
-    with receiver:
-        with sender:
-            child = context.Process(target=answer, daemon=True)
-            child.start()
-        try:
-            return receiver.recv() if receiver.poll(_TIME_LIMIT_S) else None
-        finally:
-            child.kill()
-            child.join()
 
 
 def _keeping_random_state(work: Callable[[], list[int]]) -> list[int]:

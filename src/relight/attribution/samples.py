@@ -35,7 +35,7 @@ def whole_batches(candidates: CandidateBatches) -> SampleMatch:
         return SampleMatch(details=(f"The step drew on several loaders: {'; '.join(map(samples_named, known))}.",))
     samples = [sample for of_batch in known for sample in of_batch]
     if len(samples) == 1 and candidates.sure:
-        return _exact_match(batches[0], samples)
+        return exact_match(batches[0], samples)
     held = f"The {'batch' if len(batches) == 1 else f'last {len(batches)} batches'} held {samples_named(samples)}"
     shape = f" and had shape {batches[0].shape}" if len(batches) == 1 and batches[0].shape else ""
     return SampleMatch(samples, False, (f"{held}{shape}.",), batches[0])
@@ -66,14 +66,14 @@ def holding_value(violation: Violation) -> SampleMatch:
     verdicts = {(batch, tuple(_samples_where(batch, [path], allowed.outside))) for batch, path in best_leaves}
     if len(verdicts) == 1:
         batch, samples = verdicts.pop()
-        return _exact_match(batch, list(samples)) if samples else whole_batches(CandidateBatches((batch,)))
+        return exact_match(batch, list(samples)) if samples else whole_batches(CandidateBatches((batch,)))
     if not matches and values is not None:
         # A batch's tensors may be gone, but its samples can be asked whether they hold just these values.
         bad = values[allowed.outside(values)]
         for batch in (likely for likely in candidates.likely if not likely.whole):
             counts = count_in_each_sample(batch, None, lambda leaf: _occurrences(leaf, bad))
             if counts and sum(counts) == bad.numel():
-                return _exact_match(batch, _where(batch, counts))
+                return exact_match(batch, _where(batch, counts))
     # A batch that an earlier step has used may be one that the script has long since put aside.
     return (
         whole_batches(candidates) if matches or not all(batch.updates for batch in candidates.likely) else SampleMatch()
@@ -85,7 +85,7 @@ def holding_non_finite(candidates: CandidateBatches) -> SampleMatch | None:
     found = [(batch, samples) for batch in candidates.likely if (samples := _non_finite_samples(batch))]
     if not found or len({batch.loader.sampler_id for batch, _ in found}) > 1:
         return None
-    match = _exact_match(found[0][0], [sample for _, samples in found for sample in samples])
+    match = exact_match(found[0][0], [sample for _, samples in found for sample in samples])
     return replace(match, details=("The data itself holds NaN or infinity.", *match.details))
 
 
@@ -147,7 +147,7 @@ def _where(batch: Batch, counts: list[int] | None) -> list[int]:
     return [sample for sample, count in zip(batch.samples or [], counts or [], strict=False) if count]
 
 
-def _exact_match(batch: Batch, samples: list[int]) -> SampleMatch:
+def exact_match(batch: Batch, samples: list[int]) -> SampleMatch:
     samples = sorted(set(samples))
     return SampleMatch(samples, True, (f"{comes_from(samples, batch.fetcher.dataset)}.",), batch)
 

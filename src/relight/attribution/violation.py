@@ -41,3 +41,6 @@ class NanOrigin:
     made_nan: bool  # and not only an infinity
     on_purpose: bool  # an infinity that the script wrote out, as for a mask
     came_with_input: bool  # it was in the data or the weights before the step
+    overflowed: bool = False  # the true result is finite, but too large for its dtype
+    reduced: int | None = None  # how many elements of the op's first input there are for each of its output
+    is_half: bool = False  # the output is float16

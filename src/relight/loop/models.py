@@ -41,6 +41,7 @@ class OptimizerUse:
 
     thread: int  # the last to step it, or else the one that made it
     stepped: bool = False
+    first_step: tuple[str | None, int | None] = (None, None)  # the script's file and line
 
 
 def _alive(references: list[weakref.ref[Instance]]) -> list[Instance]:

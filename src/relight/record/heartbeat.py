@@ -28,9 +28,15 @@ class StackSample:
     line: int | None = None
     doing: Doing = "other"
     collective: str | None = None  # the one that it waits in
+    in_step: bool = False  # in a forward pass, a backward pass or an update
     last_collective: str | None = None
     collectives: int | None = None  # how many it has begun in that group
     mark: int = 0  # changes with the stack and with the script's variables
+    # While it waits for a loader
+    samples: list[int] | None = None  # those that are being loaded
+    worker: int | None = None  # the one whose batch is due, and its line
+    worker_file: str | None = None
+    worker_line: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ reaches the loss, a gradient or a weight is reported.
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from relight.attribution.violation import NanOrigin
 from relight.incidents.incident import Phase
 from relight.torch_utils import compat, finite
 from relight.torch_utils.callsite import CallSite, current_site
+
+_WITH_POLES = (
+    r"div|reciprocal|addcdiv|rsqrt|x?log(2|10|1p|y|it)?(_backward)?|atanh|erfinv|.*gamma|linalg_.*det|foreach_.*"
+)
+_SUMS_OF_PRODUCTS = r"(add|badd)?b?mm|mv|dot|sum|convolution(_backward)?"  # Inside, two infinities may cancel.
 
 
 class NanTrace(compat.DispatchMode):
@@ -26,6 +32,7 @@ class NanTrace(compat.DispatchMode):
         self._sites_of_nodes: dict[int, CallSite] = {}
         self._first_node = compat.next_node_number()
         self.paused = False
+        self.latest: NanOrigin | None = None  # of the newest non-finite result
 
     def origin_of(self, tensor: Tensor) -> NanOrigin | None:
         """Return where the tensor's NaN or infinity came from, or None if it has none or was made before the trace."""
@@ -34,6 +41,9 @@ class NanTrace(compat.DispatchMode):
             return self._origins.get(compat.storage_id(tensor)) if _is_non_finite(tensor) else None
         finally:
             self.paused = False
+
+    def first_origin(self, tensors: Iterable[Tensor]) -> NanOrigin | None:
+        return next(filter(None, map(self.origin_of, tensors)), None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, site = kwargs or {}, self._note_site()
@@ -50,6 +60,7 @@ class NanTrace(compat.DispatchMode):
             storage = compat.storage_id(output)
             if "empty" not in name and _is_non_finite(output):
                 self._origins[storage] = self._origin(name, site, output, bad_inputs, (*args, *kwargs.values()))
+                self.latest = self._origins[storage]
             elif not written:
                 self._origins.pop(storage, None)
         return result
@@ -76,6 +87,8 @@ class NanTrace(compat.DispatchMode):
         for origin, nan in sorted(traced, key=lambda pair: not pair[1]):
             if origin and not (origin.on_purpose and made_nan and not nan):
                 return origin
+        overflowed = not bad_inputs and _overflows(op.strip("_"), args, made_nan=made_nan)
+        reduced = args[0].numel() // output.numel() if args and isinstance(args[0], Tensor) else None
         phase: Phase = site.phase if site.phase in ("optimizer", "data") else "forward"
         if node := compat.running_node():
             op, phase = _forward_name(node.name()), "backward"
@@ -84,7 +97,15 @@ class NanTrace(compat.DispatchMode):
         written_out = any(isinstance(arg, float) and math.isinf(arg) for arg in args) or bool(bad_inputs)
         on_purpose = written_out and not made_nan
         untraced = any(origin is None for origin, _ in traced)
-        return NanOrigin(op, site, phase, made_nan, on_purpose, came_with_input=had_nan or (untraced and not made_nan))
+        came_with_input, is_half = had_nan or (untraced and not made_nan), output.dtype == torch.float16
+        return NanOrigin(op, site, phase, made_nan, on_purpose, came_with_input, overflowed, reduced, is_half)
+
+
+def _overflows(op: str, args: tuple[Any, ...], *, made_nan: bool) -> bool:
+    """Return whether an op whose finite inputs have given a result that is not finite can only have overflowed."""
+    if op == "pow":
+        return not made_nan and isinstance(args[1], (int, float)) and args[1] > 0
+    return bool(re.fullmatch(_SUMS_OF_PRODUCTS, op)) if made_nan else not re.fullmatch(_WITH_POLES, op)
 
 
 def _is_non_finite(tensor: Tensor) -> bool:

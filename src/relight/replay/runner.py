@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from relight.attribution.incidents import IncidentBuilder
+from relight.attribution.incidents import IncidentBuilder, at_line
 from relight.attribution.samples import comes_from
 from relight.guard.gate.gate import Gate
 from relight.incidents.incident import Incident
@@ -33,11 +33,13 @@ from relight.replay.bisect import bisect_batch
 from relight.replay.cpu_mode import force_cpu, stop_compiling
 from relight.replay.nan_trace import NanTrace
 from relight.replay.write_protect import protect_files
+from relight.replay.write_trace import WriteTrace
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.discovery import find_state
 from relight.state.serialize.tensors import load_file
 from relight.supervisor.replay import incident_to_replay
 from relight.torch_utils import compat, loader_compat
+from relight.torch_utils.callsite import current_site
 from relight.torch_utils.loader_compat import LoaderIterator
 from relight.torch_utils.patching import wrap
 from relight.torch_utils.tree import leaves_of, path_name
@@ -62,7 +64,7 @@ class Replay(LoopListener):
         run_state = read_run_state(self.original)
         incident = incident_to_replay(run_state)
         assert incident
-        self.step = incident.step or 0
+        self._incident, self.step = incident, incident.step or 0
         batch = read_failed_batch(self.original) if config.replay_batch else None
         of_this_start = [saved for saved in list_checkpoints(self.original)[0] if run_state.started <= saved.created]
         self._checkpoint = next((saved for saved in of_this_start if saved.step <= self.step), None)
@@ -72,6 +74,7 @@ class Replay(LoopListener):
         self.batch = batch if usable and fits else None
         self.forking = False
         self._trace: NanTrace | None = None
+        self._writes: WriteTrace | None = None
         self._answer: int | None = None  # in a trial's fork, the pipe to its parent
         self._stepped = self._looked_ahead = False
         self._undo = ExitStack()
@@ -110,18 +113,24 @@ class Replay(LoopListener):
     def _start_checking(self) -> NanTrace:
         self._gate.set_policy("stop")
         stop_compiling()
+        if self._incident.cause == "in-place-autograd":
+            self._writes = WriteTrace().begin(self._undo)
         self._trace = self._undo.enter_context(NanTrace())
         return self._trace
 
     def _around_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._check(compat.tensors_in(args[:1], kwargs.get("tensors")))
         original(*args, **kwargs)
+        if self._writes and (saved := self._writes.overwritten) and saved.write:
+            site = current_site()
+            failed = at_line(Incident(cause=self._incident.cause, phase="backward"), site.file, site.line)
+            self._conclude(self._builder.with_write(failed, saved.tensor, saved.site, *saved.write))
         if not compat.in_backward():
             self.on_before_update(self._loop.step)
 
     def _check(self, tensors: list[Tensor]) -> None:
         """Conclude with the origin of the first non-finite tensor, if the failing step has begun and there is one."""
-        if self._trace and (origin := next(filter(None, map(self._trace.origin_of, tensors)), None)):
+        if self._trace and (origin := self._trace.first_origin(tensors)):
             self._trace.paused = True
             self._conclude(self._builder.of_nan_origin(origin))
 
@@ -177,10 +186,12 @@ class Replay(LoopListener):
     def _narrow_down(self, keys: Any, dataset: object) -> NoReturn:
         """Try the whole batch, then bisect it down to the samples that fail in the same way, and conclude."""
         found = self._trial(None)
-        if found is None or keys is None:
+        if found is None or keys is None or self._writes:
             self._conclude(found)
         samples = keys if isinstance(keys, list) else [keys]
         rows = bisect_batch(len(samples), lambda rows: _is_same(self._trial(rows), found))
+        if not rows and self._incident.samples_exact and self._incident.phase == "data":
+            self._conclude(self._incident)  # A sample that does not fit the others fails only beside them.
         failing = sorted({samples[row] for row in rows}) if rows else samples
         detail = f"The batch held {samples_named(samples)}."
         if rows and len(rows) < len(samples):

@@ -22,7 +22,7 @@ class BatchNotes(LoopListener):
     def __init__(self, events: EventWriter, memory: SharedMemory) -> None:
         self._events, self._memory = events, memory
         self._number: int | None = None
-        self._random_at_fetch: torch.Tensor | None = None
+        self.random_at_fetch: torch.Tensor | None = None
 
     def note_number(self, step: int, number: int) -> None:
         """Note that a `Run` is about to fetch its batch of that number, which a restart can then leave out."""
@@ -30,7 +30,7 @@ class BatchNotes(LoopListener):
         self._memory.note_batch({"step": step, "number": number})
 
     def on_batch(self, step: int, batch: Batch) -> None:
-        self._random_at_fetch = torch.get_rng_state()
+        self.random_at_fetch = torch.get_rng_state()
         note: dict[str, object] = {"step": step, "number": self._number}
         if batch.loader.candidate_count == 1:
             note["keys"], note["loop"] = batch.plain_keys, batch.loader.loop
@@ -43,8 +43,8 @@ class BatchNotes(LoopListener):
         leaves = {path_name(path): leaf for path, leaf in batch.leaves.items()} if batch.whole else {}
         if sum(leaf.nbytes for leaf in leaves.values()) > _MAX_BATCH_BYTES:
             leaves = {}
-        if is_latest and self._random_at_fetch is not None:
-            leaves[RANDOM_STATE] = self._random_at_fetch
+        if is_latest and self.random_at_fetch is not None:
+            leaves[RANDOM_STATE] = self.random_at_fetch
         for kept in (leaves, {name: leaf for name, leaf in leaves.items() if leaf.is_cpu}):
             failed = FailedBatch(step=incident.step, loop=batch.loader.loop, keys=batch.plain_keys, tensors=list(kept))
             with suppress(Exception):  # The device may no longer be readable.

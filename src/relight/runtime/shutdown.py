@@ -111,6 +111,8 @@ class Shutdown:
         )
         if is_at_fault and not (why.interrupted or why.was_caught):
             abort(self._events)
+            if training and why.causes and len(incidents) == 1:
+                incidents = [self._looked_into(found[0], why.causes[0], training) or incidents[0]]
         if training is None or why.aborted or not self._origin.reports_itself:
             return ExitReport(incidents, saved)
         return ExitReport(incidents, saved, self._message(why, incidents, saved, training))
@@ -140,6 +142,13 @@ class Shutdown:
         found = [] if why.aborted else training.explain([] if why.was_caught else why.causes, device_waits=bool(stall))
         caught = self._reporter.last_stop if why.was_caught and not why.signal else None
         return [caught] if caught and not found else found
+
+    def _looked_into(self, incident: Incident, error: BaseException, training: "Training") -> Incident | None:
+        """Return a better incident, if trials find one. They come after the save, which nothing may put at risk."""
+        with suppress(Exception, KeyboardInterrupt), workers_may_die():
+            if (better := training.look_closer(incident, error)) != incident:
+                return self._reporter.revise(better)
+        return None
 
     def _save(
         self, why: ExitReason, incidents: list[Incident], training: "Training", stall: "Stall | None"

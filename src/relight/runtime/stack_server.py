@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _COLLECTIVES = "/torch/distributed/distributed_c10d.py"
 _LOADER = "/torch/utils/data/dataloader.py"
+_PARTS_OF_A_STEP = ("/torch/nn/modules/module.py", "/torch/autograd/graph.py", "/torch/optim/optimizer.py")
 _COMPILERS = (
     "/torch/_dynamo/convert_frame.py",
     "/torch/_inductor/compile_fx.py",
@@ -78,16 +80,33 @@ class StackServer:
         pending, last, count = self._collectives()
         doing, called = _doing(frames)
         collective = None if doing == "loader" else called or pending
-        return StackSample(
+        sample = StackSample(
             stacks={str(names.get(ident, ident)): _locations(stack) for ident, stack in stacks.items()},
             file=display_path(own[-1][0].f_code.co_filename) if own else None,
             line=own[-1][1] if own else None,
             doing="collective" if collective else doing,
             collective=collective,
+            in_step=any(frame.f_code.co_filename.endswith(_PARTS_OF_A_STEP) for frame, _ in frames),
             last_collective=last,
             collectives=count,
             mark=hash((count, *((id(frame.f_code), line, self._values(frame)) for frame, line in frames))),
         )
+        with contextlib.suppress(Exception):
+            return self._with_loader(sample, frames) if doing == "loader" else sample
+        return sample
+
+    def _with_loader(self, sample: StackSample, frames: Frames) -> StackSample:
+        """Add what the loader is at. Going on to another sample is progress."""
+        if self._loop is None or (batch := self._loop.batches.fetching) is None:
+            return sample
+        from relight.loop.data.waiting import wait_for
+
+        wait = wait_for(batch, [frame for frame, _ in frames])
+        stacks = {f"of the loader's worker {number}": stack.frames for number, stack in wait.stacks.items()}
+        sample = replace(sample, stacks=sample.stacks | stacks, samples=wait.samples, worker=wait.worker)
+        if wait.place:
+            sample = replace(sample, worker_file=display_path(wait.place[0]), worker_line=wait.place[1])
+        return replace(sample, mark=hash((sample.mark, *(wait.samples or ()))))
 
     def _is_script(self, frame: FrameType) -> bool:
         if self._loop is None:

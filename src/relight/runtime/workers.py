@@ -1,4 +1,4 @@
-"""Making a loader's workers live exactly as long as the trainer."""
+"""Setting up a loader's workers: they live exactly as long as the trainer, and tell it where they fail or stall."""
 
 import _thread
 import functools
@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from relight.loop.data.failures import send_failures_along
+from relight.loop.data.worker_stacks import ASKING_SIGNALS, answer_for_stack
 from relight.runtime.signals import DEFERRED_SIGNALS
 from relight.torch_utils import cuda
 from relight.torch_utils.loader_compat import is_worker_loop
@@ -32,6 +34,7 @@ def tie_worker_to_trainer(trainer: int) -> None:
     """
     _outlast_signals(trainer, lambda: os.getppid() != trainer)
     die_with_parent(trainer, _ORPHANED)
+    _report_to_trainer()
 
 
 def let_go_of_gpus() -> None:
@@ -63,7 +66,7 @@ class _BlockingName(str):
 
 class _Block:
     def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_BLOCK, (_ORPHANED, *_OUTLASTED))
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, (_ORPHANED, *_OUTLASTED, *ASKING_SIGNALS))
 
 
 def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
@@ -75,13 +78,20 @@ def _work_while_trainer_lives(work: Callable[..., None], *args: Any) -> None:
         _outlast_signals(trainer.pid, lambda: not trainer.is_alive())
         _thread.start_new_thread(wait, (trainer,))
         wrap(ExitStack(), Patch.WORKER_WATCHDOG, lambda *_: True)  # It would take the fork server for the trainer.
+        _report_to_trainer()
     work(*args)
+
+
+def _report_to_trainer() -> None:
+    send_failures_along()
+    answer_for_stack()
 
 
 def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
     """End this worker at a signal from the trainer, or at `_ORPHANED` once that is gone, and at no other."""
     defaults = (signal.SIG_DFL, signal.default_int_handler)
     waited_for = {_ORPHANED, *(number for number in _OUTLASTED if signal.getsignal(number) in defaults)}
+    blocked = {*waited_for, *ASKING_SIGNALS}
 
     def ends_worker(received: signal.struct_siginfo) -> bool:
         return received.si_pid == trainer and received.si_signo != signal.SIGINT  # The trainer puts that one off too.
@@ -94,13 +104,13 @@ def _outlast_signals(trainer: int, is_orphaned: Callable[[], bool]) -> None:
         os._exit(0)
 
     def starting_a_program(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, waited_for)  # It would inherit the block.
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)  # It would inherit the block.
         try:
             original(*args, **kwargs)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     wrap(ExitStack(), Patch.POPEN, starting_a_program)
-    signal.pthread_sigmask(signal.SIG_BLOCK, waited_for)
+    signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, set(_OUTLASTED) - waited_for)  # The script's own handlers
     _thread.start_new_thread(wait, ())

@@ -56,6 +56,15 @@ def reduced_parameters(parallel: Any) -> list[Tensor]:
     return [parameter for parameter in parallel._module_parameters if parameter.requires_grad]
 
 
+def complaint_of_reducer(parallel: Any) -> str:
+    """Return the text of the error that DDP's next forward pass would raise for an unfinished reduction."""
+    try:
+        parallel._check_reducer_finalized()
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 def rehearse_backward(parallel: Any, order: Sequence[Tensor]) -> None:
     """Run a backward pass under DDP in which zero gradients become ready in this order. All ranks must call it."""
     parallel.reducer.prepare_for_forward()
@@ -76,3 +85,9 @@ def collectives_begun() -> int:
         with contextlib.suppress(RuntimeError):  # Only gloo, NCCL and their like count them.
             count += cast(Any, group)._get_sequence_number_for_group()
     return count
+
+
+def averages_over_all(parallel: Any) -> bool:
+    """Return whether a DDP model is to be the same on all ranks. A hook, as for local SGD, may let it differ."""
+    is_plain = not (parallel._comm_hooks or parallel.parameters_to_ignore or may_leave_early(parallel))
+    return is_plain and bool(parallel.process_group.size() == dist.get_world_size())

@@ -1,12 +1,15 @@
 """The private names of torch's DataLoader and its iterators, so that a new release breaks few files."""
 
 import sys
-from typing import Any, cast
+import traceback
+from types import FrameType
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import _utils as loader_utils
-from torch.utils.data import dataloader
+from torch.utils.data import dataloader, dataset
 
 LoaderIterator = dataloader._BaseDataLoaderIter
+WORKER_LOOP = "_worker_loop"
 
 
 def is_worker_loop(function: object) -> bool:
@@ -38,6 +41,10 @@ def batches_given(iterator: LoaderIterator) -> int:
 
 def set_batches_given(iterator: LoaderIterator, count: int) -> None:
     iterator._num_yielded = count
+
+
+def base_seed_of(iterator: LoaderIterator) -> int:
+    return int(iterator._base_seed)
 
 
 def workers_of(iterator: LoaderIterator) -> int:
@@ -77,3 +84,55 @@ def fetcher_of(iterator: LoaderIterator) -> Any:
         return None
     fetcher_type = loader_utils.fetch._MapDatasetFetcher
     return fetcher_type(iterator._dataset, iterator._auto_collation, iterator._collate_fn, drop_last=False)
+
+
+class Fetch(NamedTuple):
+    """A fetcher's call, as far as it has got."""
+
+    dataset: Any
+    keys: Any  # one for each sample, or None if the dataset gives whole batches or is iterable
+    loaded: list[Any] | None  # the samples, once the collate function has them
+
+
+def fetch_in(frame: FrameType) -> Fetch | None:
+    """Return what the frame is loading, if it is a fetcher's."""
+    if frame.f_code.co_name != "fetch" or frame.f_globals is not vars(loader_utils.fetch):
+        return None
+    fetcher, keys, data = (frame.f_locals.get(name) for name in ("self", "possibly_batched_index", "data"))
+    if fetcher is None or not fetcher.auto_collation:
+        return Fetch(getattr(fetcher, "dataset", None), None, None)
+    if isinstance(fetcher, loader_utils.fetch._MapDatasetFetcher):
+        return Fetch(fetcher.dataset, keys, data if isinstance(data, list) else None)
+    is_whole = data is not None and keys is not None and (fetcher.ended or len(data) == len(keys))
+    return Fetch(fetcher.dataset, None, data if is_whole else None)
+
+
+def turn_of_loop_in(frame: FrameType) -> tuple[object, object] | None:
+    """Return the dataset and the key, if the frame is torch's loop over a batch's keys. Python 3.12 has none."""
+    is_torchs = frame.f_globals is vars(loader_utils.fetch) or frame.f_globals is vars(dataset)
+    if not is_torchs or frame.f_code.co_name != "<listcomp>" or not {"self", "idx"} <= set(scope := frame.f_locals):
+        return None
+    owner = scope["self"]
+    return owner if isinstance(owner, dataset.Dataset) else owner.dataset, scope["idx"]
+
+
+def wrapper_behind(error: BaseException) -> object | None:
+    """Return the `ExceptionWrapper` in which a worker has sent the error."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_locals.get("self") if frames and frames[-1].f_code.co_name == "reraise" else None
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Return whether a loader has raised the error because no worker has answered within its `timeout`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and frames[-1].f_code.co_name == "_get_data" and "timed out" in str(error)
+
+
+def awaited_request(iterator: Any) -> tuple[int, int] | None:
+    """Return the ticket of the oldest batch that the workers still owe, and the number of the worker that has it."""
+    owed = [(ticket, task[0]) for ticket, task in outstanding_tickets(iterator).copy().items() if len(task) == 1]
+    return min(owed, default=None)
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]

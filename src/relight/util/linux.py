@@ -3,10 +3,14 @@
 import ctypes
 import errno
 import os
+import struct
 import sys
 
 _MFD_CLOEXEC = 1
 _PIDFD_OPEN = 434  # on every architecture
+_LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
+_WRITE_FILE, _MAKE_OR_REMOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 14  # linux/landlock.h
+_PR_SET_NO_NEW_PRIVS = 38
 
 
 def memfd_create(name: str) -> int:
@@ -16,7 +20,25 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     """Return a descriptor that stands for the process. Raises OSError, always before Linux 5.3."""
-    return _call("syscall", *map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+    return _syscall(_PIDFD_OPEN, pid, 0)
+
+
+def forbid_writing_files() -> None:
+    """Have Landlock keep this thread and its forks from changing any file. Raises OSError, always before Linux 5.13."""
+    version = _syscall(_LANDLOCK_CREATE, 0, 0, 1)
+    forbidden = struct.pack("=Q", _WRITE_FILE | _MAKE_OR_REMOVE | (_TRUNCATE if version >= 3 else 0))
+    rules, nothing = _syscall(_LANDLOCK_CREATE, forbidden, len(forbidden), 0), os.open(os.devnull, os.O_RDONLY)
+    try:
+        _syscall(_LANDLOCK_ADD_RULE, rules, 1, struct.pack("=Qi", _WRITE_FILE, nothing), 0)
+        _call("prctl", *map(ctypes.c_long, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
+        _syscall(_LANDLOCK_RESTRICT, rules, 0)
+    finally:
+        os.close(rules)
+        os.close(nothing)
+
+
+def _syscall(*arguments: int | bytes) -> int:
+    return _call("syscall", *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
 
 
 def _call(function: str, *arguments: object) -> int:

@@ -71,6 +71,7 @@ class Patch(enum.Enum):
     POPEN = "subprocess:Popen.__init__", None
     WORKER_FETCH = "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", "Keeping the workers' random states"
     WORKER_WATCHDOG = "torch.utils.data._utils.worker:ManagerWatchdog.is_alive", "Outlasting the workers' fork server"
+    WORKER_ERROR = "torch._utils:ExceptionWrapper.__init__", "Naming the sample that a worker has failed on"
     # During a resume of a script without a `Run`, which wraps NEXT_BATCH once more
     GET_CODE = "importlib.machinery:SourceFileLoader.get_code", None
     # Under `relight run`
@@ -86,6 +87,8 @@ class Patch(enum.Enum):
         "lightning.pytorch.loops.fetchers:_DataFetcher.setup pytorch_lightning.loops.fetchers:_DataFetcher.setup",
         None,
     )
+    # In a sandbox, which wraps OPEN, SAVE, NEXT_BATCH and BACKWARD too
+    DDP_FORWARD = f"{_DDP}.forward", None
     # In a replay, which wraps NEXT_BATCH, BACKWARD and SAVE once more
     DEFAULT_DEVICE = "torch.utils._device:DeviceContext.__init__", "Replaying a script that sets a default device"
     AUTOCAST = "torch:autocast.__init__", None

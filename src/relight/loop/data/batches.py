@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from relight.loop.data.failures import LoadFailure, failure_behind
 from relight.loop.data.prefetchers import PrefetchStyle, current_prefetch_style
 from relight.torch_utils import loader_compat
 from relight.torch_utils.callsite import current_site
@@ -57,6 +58,7 @@ class Batch:
     previous_leaves: Leaves = field(default_factory=dict)
     previous_keys: Any = None
     updates: int = 0
+    failure: LoadFailure | None = None  # if the loader has raised an error in its place
 
     @property
     def samples(self) -> list[int] | None:
@@ -194,7 +196,8 @@ class BatchTracker:
                 self._recent.remove(batch)
                 loader.untrained -= 1
             raise
-        except Exception:
+        except Exception as error:
+            batch.failure = failure_behind(error)
             if loader.prefetch.ahead:
                 self._begin(batch)
             raise

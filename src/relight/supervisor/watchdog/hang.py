@@ -3,11 +3,12 @@
 import linecache
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from relight.incidents.incident import Incident
 from relight.record.events.ranks import UNEVEN_ADVICE
-from relight.record.heartbeat import Heartbeat
-from relight.util.format import counted, listed
+from relight.record.heartbeat import Heartbeat, StackSample
+from relight.util.format import counted, listed, samples_named
 
 _MAX_GROUPS_NAMED = 6
 _SKIPPED_ADVICE = (
@@ -16,8 +17,17 @@ _SKIPPED_ADVICE = (
 )
 _BRANCH_ADVICE = "Look for a collective under `if rank == 0`. A forward pass of a DDP or FSDP model is one too."
 _LOADER_ADVICE = (
-    "A sample or a worker is stuck, often on a network file system or on a lock that was held at the fork. With "
-    "num_workers=0 the stack shows the line in the dataset."
+    "Look at what that line waits for. A read from a network file system or a server may never return: give it a "
+    "timeout, or leave the sample out."
+)
+_FORK_ADVICE = (
+    "A forked worker inherits the locks that other threads held, but not those threads or their pools: make locks, "
+    'pools and connections inside the worker, or pass multiprocessing_context="spawn". num_workers=0 tells whether '
+    "that is the cause."
+)
+_COUNT_ADVICE = (
+    "Let every rank call the same collectives in the same order. Look for a loop or a branch that depends on the data, "
+    "such as one over the keys of a dict of metrics or the classes seen: reduce a fixed set, with zeros for the rest."
 )
 _NETWORK_ADVICE = (
     "Compare the sizes and dtypes that the ranks pass (TORCH_DISTRIBUTED_DEBUG=DETAIL does), then check the network "
@@ -49,13 +59,11 @@ def explain_stall(heartbeats: Sequence[Heartbeat], quiet_s: float) -> Incident:
         cause="collective-mismatch" if mismatch else "hang",
         step=heartbeats[0].steps,
         phase="data" if culprit and culprit.sample.doing == "loader" else None,
-        file=shown.file,
-        line=shown.line,
-        source=linecache.getline(shown.file, shown.line).strip() or None if shown.file and shown.line else None,
         rank=culprit.rank if culprit else None,
         ranks=[{"rank": heartbeat.rank, **_location(heartbeat)} for heartbeat in heartbeats],
         summary=f"No progress for {quiet_s:.0f} s: {'; '.join(clauses[:_MAX_GROUPS_NAMED])}.",
     )
+    incident = _at(incident, shown.file, shown.line)
     if mismatch:
         return _explain_mismatch(incident, heartbeats, uneven=uneven)
     if culprit:
@@ -113,6 +121,9 @@ def _explain_mismatch(incident: Incident, heartbeats: Sequence[Heartbeat], *, un
     if len(by_steps) > 1:
         taken = [f"{counted(steps, 'step')} on rank {listed(ranks)}" for steps, ranks in sorted(by_steps.items())]
         incident = incident.with_details(f"Taken so far: {'; '.join(taken[:_MAX_GROUPS_NAMED])}.")
+    if len(by_steps) == 1 and not any(heartbeat.sample.in_step for heartbeat in heartbeats):
+        guess = "All have taken as many steps, so probably the number of collectives that the script calls differs."
+        return incident.with_details(guess).with_advice(_COUNT_ADVICE, _BRANCH_ADVICE, UNEVEN_ADVICE)
     if uneven:
         return incident.with_details("The ranks probably have different numbers of batches.").with_advice(UNEVEN_ADVICE)
     guess = "Probably one rank skipped a batch, or its shard of the data is shorter, and it left the loop first."
@@ -123,5 +134,30 @@ def _explain_culprit(incident: Incident, culprit: Heartbeat) -> Incident:
     if last := culprit.sample.last_collective:
         number = f", number {culprit.sample.collectives} of its group" if culprit.sample.collectives else ""
         incident = incident.with_details(f"The last collective of rank {culprit.rank} was {last}{number}.")
-    advice = _LOADER_ADVICE if culprit.sample.doing == "loader" else _ADVICE_BY_STATE.get(culprit.state)
+    if culprit.sample.doing == "loader":
+        return _explain_loader(incident, culprit.sample)
+    advice = _ADVICE_BY_STATE.get(culprit.state)
     return incident.with_advice(advice) if advice else incident
+
+
+def _explain_loader(incident: Incident, sample: StackSample) -> Incident:
+    if sample.worker_file and sample.worker_line:
+        incident = _at(incident, sample.worker_file, sample.worker_line)
+    if sample.samples:
+        incident = replace(incident, samples=sample.samples, samples_exact=len(sample.samples) == 1)
+    return explain_wait(incident, sample.worker, has_line=bool(sample.worker_file))
+
+
+def explain_wait(incident: Incident, worker: int | None, *, has_line: bool) -> Incident:
+    """Add the words for a loader that gives no batch. The incident has its samples, and may have the worker's line."""
+    loading = f"loading {samples_named(incident.samples)}" if incident.samples else ""
+    if worker is None:
+        return incident.with_details(*[f"It is {loading}."] * bool(loading)).with_advice(_LOADER_ADVICE)
+    where = ", ".join(filter(None, ["at that line" * has_line, loading]))
+    waits = f"It waits for worker {worker}{f', which is {where}' if where else ''}."
+    return incident.with_details(waits).with_advice(_FORK_ADVICE, _LOADER_ADVICE)
+
+
+def _at(incident: Incident, file: str | None, line: int | None) -> Incident:
+    source = linecache.getline(file, line).strip() if file and line else None
+    return replace(incident, file=file, line=line, source=source or None)

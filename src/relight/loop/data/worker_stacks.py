@@ -1,0 +1,107 @@
+"""Asking a loader's workers where they are. Each answers in a file in memory, which the trainer reads in /proc."""
+
+import _thread
+import faulthandler
+import fcntl
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from relight.loop.data.failures import row_being_loaded
+from relight.torch_utils.callsite import is_script_file
+from relight.torch_utils.loader_compat import WORKER_LOOP
+from relight.util.descriptors import moved_up
+from relight.util.entrypoints import PACKAGE
+from relight.util.linux import memfd_create
+
+Frame = tuple[str, int, str]  # the file, the line and the function
+
+# A thread of Python's answers the first. The second is for a worker that is stuck with the interpreter's lock.
+_ASK, _DUMP = ASKING_SIGNALS = signal.SIGRTMAX - 2, signal.SIGRTMAX - 1
+_NAME = "relight-stacks"
+_ANSWER_WAIT_S = 0.4
+_POLL_S = 0.01
+
+
+class WorkerStack(NamedTuple):
+    """A worker's answer."""
+
+    frames: list[Frame]  # from the worker's loop inwards
+    row: int | None  # the place in its batch of the sample that it is loading
+
+    @property
+    def place(self) -> Frame | None:
+        """The script's innermost frame, or else the innermost of all."""
+        own = [frame for frame in self.frames if is_script_file(frame[0])]
+        return (own or self.frames)[-1] if self.frames else None
+
+
+def answer_for_stack() -> None:
+    """Start the thread that answers for this worker. `ASKING_SIGNALS` must be blocked, so as to reach no other."""
+    with suppress(OSError):
+        descriptor, working = moved_up(memfd_create(_NAME)), threading.get_ident()
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # The trainer empties the file.
+        faulthandler.register(_DUMP, descriptor, all_threads=True)
+        _thread.start_new_thread(_serve, (descriptor, working))
+
+
+def stacks_of(pids: list[int]) -> dict[int, WorkerStack]:
+    """Return the stacks of those workers that answer, by their number. Takes a second at most."""
+    files = {number: file for number, pid in enumerate(pids) if (file := _file_of(pid))}
+    answers: dict[int, str] = {}
+    for request in ASKING_SIGNALS:
+        asked = [number for number in files if number not in answers]
+        for number in asked:
+            with suppress(OSError):
+                os.truncate(files[number], 0)
+                os.kill(pids[number], request)
+        deadline = time.monotonic() + _ANSWER_WAIT_S
+        while len(answers) < len(files) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            for number in asked:
+                with suppress(OSError):
+                    text = files[number].read_bytes().decode("unicode_escape", "replace")
+                    if (f" in {WORKER_LOOP}\n" if request == _DUMP else "\nrow ") in text:
+                        answers[number] = text
+    return {number: _parsed(text) for number, text in sorted(answers.items())}
+
+
+def _serve(descriptor: int, working: int) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_DUMP])
+    while signal.sigwaitinfo([_ASK]):
+        row = None
+        with suppress(Exception):
+            row = row_being_loaded([frame for frame, _ in traceback.walk_stack(sys._current_frames()[working])][::-1])
+        with suppress(OSError):
+            if _NAME in os.readlink(f"/proc/self/fd/{descriptor}"):  # The script may have closed it.
+                faulthandler.dump_traceback(descriptor, all_threads=True)
+                os.write(descriptor, f"row {row}\n".encode())
+
+
+def _file_of(pid: int) -> Path | None:
+    with suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                if _NAME in os.readlink(link):
+                    return link
+    return None
+
+
+def _parsed(dump: str) -> WorkerStack:
+    """Read faulthandler's text. A forked worker has the trainer's frames beneath its own, and those are left out."""
+    thread = next((text for text in dump.split("\n\n") if f" in {WORKER_LOOP}\n" in text), "")
+    frames: list[Frame] = []
+    for file, line, function in re.findall(r'(?m)^  File "(.+)", line (\d+) in (.+)$', thread):
+        if not Path(file).is_relative_to(PACKAGE):
+            frames.insert(0, (file, int(line), function))
+        if function == WORKER_LOOP:
+            break
+    row = re.search(r"(?m)^row (\d+)$", dump)
+    return WorkerStack(frames, int(row[1]) if row else None)

@@ -1,0 +1,137 @@
+"""What a trial looks for, by the cause of the failure. Each watch runs the step once, and says what it has seen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from relight.attribution.incidents import IncidentBuilder, quoted
+from relight.incidents.advice import Advice, Need
+from relight.incidents.incident import Incident
+from relight.loop.tracker import LoopTracker
+from relight.replay.nan_trace import NanTrace
+from relight.replay.write_trace import WriteTrace
+from relight.torch_utils import autograd_compat, compat
+from relight.torch_utils.autograd_graph import nodes_from
+from relight.torch_utils.callsite import site_of_traceback
+from relight.torch_utils.module_compat import own_buffers
+from relight.torch_utils.modules import modules_in
+from relight.torch_utils.patching import wrap
+from relight.torch_utils.variables import namespace_of
+from relight.util.format import listed
+from relight.util.patches import Function, Patch
+
+_MAX_MEMBERS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """The failure that is being looked into."""
+
+    incident: Incident
+    error: BaseException
+    loop: LoopTracker
+    builder: IncidentBuilder
+
+
+class Outcome(NamedTuple):
+    """How a trial has ended. With neither field, it has failed in another way than the run."""
+
+    passed: bool = False
+    incident: Incident | None = None  # the run's, with what the trial has found out
+
+
+Step = Callable[[], object]
+Watch = Callable[[Failure, Step, dict[str, Any]], Outcome]
+
+
+def watch_for(incident: Incident) -> Watch:
+    watches = {"non-finite": _nan_origin, "in-place-autograd": _write, "backward-twice": _carried_graph}
+    return watches.get(incident.cause, _same_error)
+
+
+def _same_error(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+    def signature(error: BaseException) -> object:
+        site = site_of_traceback(error.__traceback__)
+        return type(error), site.file, site.line
+
+    try:
+        step()
+    except Exception as error:
+        return Outcome(incident=failure.incident if signature(error) == signature(failure.error) else None)
+    return Outcome(passed=True)
+
+
+class _Found(BaseException):
+    """Ends a step early, past the script's own handlers."""
+
+
+def _nan_origin(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+    def around_backward(original: Function, /, *args: Any, **kwargs: Any) -> None:
+        if not (origin := trace.first_origin(compat.tensors_in(args[:1], kwargs.get("tensors")))):
+            original(*args, **kwargs)
+            gradients = [weight.grad for weight in failure.loop.models.parameters if weight.grad is not None]
+            origin = None if compat.in_backward() else trace.first_origin(gradients)
+        if origin:
+            raise _Found(origin)
+
+    for weight in failure.loop.models.parameters:
+        weight.grad = None
+    with ExitStack() as undo:
+        wrap(undo, Patch.BACKWARD, around_backward)
+        trace = undo.enter_context(NanTrace())
+        try:
+            outcome = _same_error(failure, step, variables)
+            origin = trace.latest if outcome.incident else None  # A check of the script's or of torch's has raised.
+        except _Found as found:
+            outcome, origin = Outcome(), found.args[0]
+    if origin is None or origin.came_with_input:
+        return Outcome(passed=outcome.passed)
+    made = failure.builder.of_nan_origin(origin)
+    said = f"When the step was run again, {made.summary.replace('The ', 'the ', made.summary.startswith('The '))}"
+    policies = [text for text in failure.incident.advice if isinstance(text, Advice) and text.need is Need.POLICY]
+    incident = failure.incident.with_details(said, *filter(None, [quoted(origin.site.file, origin.site.line)]))
+    return Outcome(incident=replace(incident, op=made.op, module=made.module, advice=[*made.advice, *policies]))
+
+
+def _write(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+    with ExitStack() as undo:
+        trace = WriteTrace().begin(undo)
+        _same_error(failure, step, variables)
+    if not (saved := trace.overwritten) or not saved.write:
+        return Outcome()
+    return Outcome(incident=failure.builder.with_write(failure.incident, saved.tensor, saved.site, *saved.write))
+
+
+def _carried_graph(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+    """Name the variables through which the step reaches a graph that was made before it."""
+    first_node = compat.next_node_number()
+    held = {tensor.grad_fn: name for name, tensor in _named_tensors(failure.loop, variables) if tensor.grad_fn}
+    try:
+        step()
+    except RuntimeError as error:
+        # The walk stops at the nodes in `seen`, and the parents of the others are checked for them.
+        seen: set[Node] = set(held)
+        starts = [output.grad_fn for output in autograd_compat.outputs_of_backward(error)]
+        fresh = [node for start in starts for node in nodes_from(start, seen) if compat.node_number(node) >= first_node]
+        if names := sorted({held[parent] for node in fresh for parent, _ in node.next_functions if parent in held}):
+            carried = f"The step uses {listed(names)}, computed before it and still attached to that earlier graph."
+            return Outcome(incident=failure.incident.with_details(carried))
+    return Outcome()
+
+
+def _named_tensors(loop: LoopTracker, variables: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in the models' attributes and in the variables, and in small containers there."""
+    members = [
+        (f"{type(module).__name__}.{name}", value)
+        for root in loop.models.roots
+        for module in modules_in(root)
+        for name, value in (*namespace_of(module).items(), *own_buffers(module))
+    ]
+    for name, value in (*members, *variables.items()):
+        for member in value[-_MAX_MEMBERS:] if type(value) in (list, tuple) else [value]:
+            if issubclass(type(member), Tensor):
+                yield name, member
