@@ -193,11 +193,14 @@ def test_an_extension_is_checked_without_importing_it(on_machine, site, linked_t
         f"-L{linked_torch}",
         "-lc10",
     )
+    other = "void _ZN3c105olderEv(void); void run(void) { _ZN3c105olderEv(); }"
+    compile_library(site / "fast_ops" / "for_torch21.so", other, f"-L{linked_torch}", "-lc10")
     (site / "fast_ops" / "__init__.py").write_text("raise SystemExit")
     (site / "fast_ops" / "text.so").write_text("not a library")
     (info := site / "fast_ops-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: fast_ops\nVersion: 1.0\n{metadata}\n")
-    (info / "RECORD").write_text("".join(f"fast_ops/{name}.so,,\n" for name in ("_aborts", "text", "gone", "_C")))
+    names = ("_aborts", "text", "gone", "for_torch21", "_C")
+    (info / "RECORD").write_text("".join(f"fast_ops/{name}.so,,\n" for name in names))
     (site / "damaged-1.0.dist-info").mkdir()
     (site / "damaged-1.0.dist-info" / "RECORD").write_bytes(b"\xff\0.so")
     done = on_machine(*DOCTOR, gpus=A100)

@@ -15,6 +15,8 @@ from relight.diagnose.wheels.tables import numbers
 
 # "torch (==2.4.0)" or "torch==2.4.*", unless a marker or an extra limits it.
 _PIN = re.compile(r"torch ?\(?==(\d+\.\d+)[^;]*")
+# A package that has a library for each release of torch picks the right one itself.
+_FOR_ONE_RELEASE = re.compile(r"torch[_-]?\d[._]?\d")
 _TORCH_LIBRARIES = ("libtorch", "libc10", "libcaffe2")
 
 
@@ -45,7 +47,8 @@ def installed_extensions(path: Iterable[str]) -> dict[Extension, list[str]]:
 def _compiled_files(distribution: Distribution) -> list[Path]:
     """Read RECORD itself: `Distribution.files` looks at every file on the disk."""
     names = (row[0] for row in csv.reader((distribution.read_text("RECORD") or "").splitlines()) if row)
-    return [Path(str(distribution.locate_file(name))).absolute() for name in names if name.endswith((".so", ".pyd"))]
+    compiled = (name for name in names if name.endswith((".so", ".pyd")) and not _FOR_ONE_RELEASE.search(name))
+    return [Path(str(distribution.locate_file(name))).absolute() for name in compiled]
 
 
 def _needs_torch(file: Path) -> bool:
