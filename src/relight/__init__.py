@@ -25,16 +25,20 @@ def __dir__() -> list[str]:
 
 
 def protect(
-    *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Literal["stop", "skip", "warn"] | None = None
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    on_bad_batch: Literal["stop", "skip", "warn"] | None = None,
+    on_divergence: Literal["warn", "stop", "rollback"] | None = None,
 ) -> None:
     """Switch on what `relight run` does: the guard, the gate, snapshots and the rescue.
 
-    `dir` is the run folder; by default a new one under relight-runs/. `on_bad_batch` defaults to "stop". Where
-    protection is on already, as under `relight run`, only what is given changes, and a folder named earlier stays.
+    `dir` is the run folder; by default a new one under relight-runs/. `on_bad_batch` defaults to "stop", and
+    `on_divergence` to "warn". Where protection is on already, as under `relight run`, only what is given changes, and a
+    folder named earlier stays.
     """
     from relight.runtime.bootstrap import protect_this_process
 
-    protect_this_process(dir, on_bad_batch)
+    protect_this_process(dir, on_bad_batch, on_divergence)
 
 
 def restore(*, dir: str | os.PathLike[str] | None = None, **objects: Any) -> int:

@@ -35,7 +35,7 @@ class Protected:
 
     @property
     def snapshotter(self):
-        return self.training.checkpointer._snapshotter
+        return self.training.checkpointer.snapshotter
 
     @property
     def incidents(self):

@@ -13,8 +13,9 @@ from relight.cli.errors import CliError
 from relight.cli.program import program_of
 from relight.record.config import Program, RunConfig
 from relight.record.launchers import TORCHRUN, is_launcher
-from relight.record.policy import POLICIES, Policy
+from relight.record.policy import DIVERGENCE_POLICIES, POLICIES, DivergencePolicy, Policy
 from relight.record.rank_info import RankInfo, launch_named
+from relight.record.switches import unknown_checks
 from relight.supervisor.restart import DEFAULT_MAX_RESTARTS
 from relight.util.errors import RecordError
 from relight.util.import_hooks import collector_paused
@@ -43,6 +44,13 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     default="stop",
     show_default=True,
     help="What to do with a step that has a bad index or non-finite gradients. warn lets NaN through.",
+)
+@click.option(
+    "--on-divergence",
+    type=click.Choice(DIVERGENCE_POLICIES),
+    default="warn",
+    show_default=True,
+    help="What to do when the loss has blown up and stays there. rollback puts earlier weights back, and goes on.",
 )
 @click.option(
     "--max-restarts",
@@ -78,6 +86,7 @@ def run(
     folder: Path | None,
     resume: bool,
     on_bad_batch: Policy,
+    on_divergence: DivergencePolicy,
     max_restarts: int,
     snapshot_every: int | None,
     hang_timeout: float | None,
@@ -108,6 +117,8 @@ def run(
         from relight.supervisor import run as supervisor
         from relight.supervisor.launchers.torchrun import Nodes
 
+    if problem := unknown_checks():
+        raise CliError(problem)
     check_ranks(wanted := dataclasses.replace(program_of(program, arguments, is_module=is_module), nproc=nproc))
     if node >= nodes or (nodes > 1 and not (nproc and folder and launch_id)):
         raise CliError("--nodes needs --nproc, --dir, --launch-id, and a --node below it")
@@ -117,6 +128,7 @@ def run(
         folder_was_named=folder is not None,
         resumes=resume,
         policy=on_bad_batch,
+        on_divergence=on_divergence,
         snapshot_every=snapshot_every,
         hang_timeout_s=hang_timeout,
     )

@@ -4,12 +4,14 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+_OPTIONS = {"skip": "on_bad_batch", "warn": "on_bad_batch", "rollback": "on_divergence"}
+
 
 class Need(enum.Enum):
     """What must be true of a run for a piece of advice to help."""
 
     REPLAY = enum.auto()  # `relight replay` accepts the run
-    POLICY = enum.auto()  # the user can choose a policy; `{skip}` and `{warn}` in the text stand for how
+    POLICY = enum.auto()  # the user can choose a policy; `{skip}`, `{warn}` and `{rollback}` in the text stand for how
     NO_RELIGHT = enum.auto()  # the run was not protected, and only its log is known
 
 
@@ -30,7 +32,7 @@ class RunContext:
     """The facts about a protected run that decide which advice applies."""
 
     can_replay: bool
-    policy_command: Callable[[str], str] | None  # how the user would switch to a policy
+    policy_command: Callable[[str, str], str] | None  # how the user would set an option to a policy
 
     def select(self, advice: Sequence[str]) -> list[str]:
         """Return the advice that applies, as plain text."""
@@ -38,7 +40,9 @@ class RunContext:
         for text in advice:
             need = text.need if isinstance(text, Advice) else None
             if need is Need.POLICY and self.policy_command:
-                selected.append(text.format(skip=self.policy_command("skip"), warn=self.policy_command("warn")))
+                selected.append(
+                    text.format(**{policy: self.policy_command(option, policy) for policy, option in _OPTIONS.items()})
+                )
             elif need is None or (need is Need.REPLAY and self.can_replay):
                 selected.append(str(text))
         return selected

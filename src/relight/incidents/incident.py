@@ -9,7 +9,7 @@ from typing import Any, Literal
 from relight.incidents.causes.catalogue import cause_named
 from relight.util.validate import field_types, from_json
 
-Action = Literal["stopped", "skipped", "split", "restarted", "warned"]
+Action = Literal["stopped", "skipped", "split", "restarted", "warned", "rolled-back"]
 Outcome = Literal["finished", "failed", "interrupted"]
 Phase = Literal["data", "forward", "backward", "optimizer"]
 

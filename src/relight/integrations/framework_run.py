@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from relight.integrations.ipython.notebook import Notebook
-from relight.record.policy import Policy, check_policy
+from relight.record.policy import DivergencePolicy, Policy, check_divergence_policy, check_policy
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.run import Run
 from relight.util.console import say
@@ -45,9 +45,12 @@ class CallbackOptions:
 
     is_automatic = False
 
-    def __init__(self, folder: str | os.PathLike[str] | None, on_bad_batch: Policy | None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, on_bad_batch: Policy | None, on_divergence: DivergencePolicy | None
+    ) -> None:
         check_policy(on_bad_batch)
-        self._folder, self._on_bad_batch = folder, on_bad_batch
+        check_divergence_policy(on_divergence)
+        self._folder, self._on_bad_batch, self._on_divergence = folder, on_bad_batch, on_divergence
 
     def start(
         self, objects: dict[str, Any], owners: dict[str, Any], on_sigterm: Callable[[], NoReturn] | None = None
@@ -61,4 +64,6 @@ class CallbackOptions:
                 _released.add(process)
             if process in _released:
                 return None
-        return FrameworkRun(dir=self._folder, on_bad_batch=self._on_bad_batch, **objects)
+        return FrameworkRun(
+            dir=self._folder, on_bad_batch=self._on_bad_batch, on_divergence=self._on_divergence, **objects
+        )

@@ -19,7 +19,7 @@ import torch
 from relight.integrations.automatic_run import AutomaticOptions, add_for_now, note_unsupported
 from relight.integrations.framework_run import CallbackOptions, FrameworkRun
 from relight.integrations.lightning_state import FitProgress
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.runtime.signals import is_own_handler, restore_sigterm
 from relight.torch_utils.patching import wrap
 from relight.util.patches import Patch
@@ -40,8 +40,14 @@ def _callback_base() -> Any:
 class RelightCallback(_callback_base()):  # type: ignore[misc]
     """Makes `fit` resumable: `Trainer(callbacks=[RelightCallback()])`. The arguments are those of `relight.protect`."""
 
-    def __init__(self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None) -> None:
-        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch)
+    def __init__(
+        self,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        on_bad_batch: Policy | None = None,
+        on_divergence: DivergencePolicy | None = None,
+    ) -> None:
+        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch, on_divergence)
         self._fit: _Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:

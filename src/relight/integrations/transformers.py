@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from relight.integrations.automatic_run import AutomaticOptions, add_for_now, note_unsupported
 from relight.integrations.framework_run import CallbackOptions, FrameworkRun
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.torch_utils.modules import instances_of, unwrap_optimizer
 
 __all__ = ["RelightCallback"]
@@ -28,8 +28,14 @@ _TRAINER_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_
 class RelightCallback(TrainerCallback):  # type: ignore[misc]
     """Makes `train` resumable: `Trainer(callbacks=[RelightCallback()])`. It takes `relight.protect`'s arguments."""
 
-    def __init__(self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None) -> None:
-        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch)
+    def __init__(
+        self,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        on_bad_batch: Policy | None = None,
+        on_divergence: DivergencePolicy | None = None,
+    ) -> None:
+        self._options: CallbackOptions | AutomaticOptions = CallbackOptions(dir, on_bad_batch, on_divergence)
         self._epochs: _Epochs | None = None
         self._trainer: Callable[[], Any] = _unknown
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -43,12 +44,21 @@ class Update:
     graph: GraphContent | None  # if it is part of the replay of a CUDA graph
 
 
+class GradientSizes(NamedTuple):
+    """How large an update's gradients were, as the gate's check has found them."""
+
+    parameters: list[int]  # their ids
+    sizes: list[float]
+    are_norms: bool  # or else the largest magnitudes, which a verdict on the device uses since they cannot overflow
+
+
 @dataclass(slots=True)
 class Verdict:
     """The gate's answer for an update that does not stop the run."""
 
     skip: bool
     loss: float  # the sum over the update's backward passes; NaN if unknown
+    gradients: GradientSizes | None = None
     is_open: bool = False  # The device decides, and `on_late_verdict` will tell how.
 
 

@@ -54,6 +54,7 @@ class LoopTracker:
         self.notice_update: Callable[[], None] = lambda: None
         self._has_uncounted_update: Callable[[], bool] = lambda: False
         self._passes: list[BackwardPass] = []
+        self.had_accumulating_pass = False  # whether the last pass before the latest update has added to `.grad`
         self._loss = math.nan
         self._first_forward_node = 0
         self._at_boundary = False
@@ -222,6 +223,7 @@ class LoopTracker:
         """Hand the pending passes to the gate, and go back to IDLE. An update that a GradScaler drops ends here."""
         begins_round = self._steps.begins_round(optimizer)
         update = Update(optimizer, self._passes, begins_round, scaled, compat.in_backward(), graph)
+        self.had_accumulating_pass = bool(self._passes) and not self._passes[-1].by_hand
         self._set_passes([])
         try:
             verdict = self._check(update)
@@ -238,7 +240,9 @@ class LoopTracker:
         """Count the step if this optimizer is the one that counts, and go back to IDLE."""
         self.leave_update()
         self.batches.note_update()
-        self.models.uses[optimizer].stepped = True
+        if not (use := self.models.uses[optimizer]).stepped:
+            site = current_site()
+            use.stepped, use.first_step = True, (site.file, site.line)
         counted = self._steps.note_step(optimizer)
         self._tell(LoopListener.on_update, optimizer)
         if counted:

@@ -1,7 +1,6 @@
 """Watching the memory of a training loop."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -21,8 +20,9 @@ from relight.memory.oom.report import with_breakdown
 from relight.memory.recorder import Recorder
 from relight.record.events.writer import EventWriter
 from relight.record.metrics import StepRow
+from relight.record.switches import is_on
 from relight.torch_utils import compat
-from relight.torch_utils.modules import in_training_mode
+from relight.torch_utils.modules import in_training_mode, learning_rate_of
 from relight.torch_utils.warn_once import WarnOnce
 
 
@@ -39,7 +39,7 @@ class MemoryMonitor(LoopListener):
             "host_process": LeakFinder("host", loop, host_room),
             "host_workers": LeakFinder("workers", loop, host_room),
         }
-        if os.environ.get("RELIGHT_LEAK_FINDER") == "0":
+        if not is_on("memory-leak"):
             self._finders = {}
         self.on_row: Callable[[StepRow], None] = lambda _: None
         self._row_without_loss: StepRow | None = None
@@ -56,7 +56,9 @@ class MemoryMonitor(LoopListener):
 
     def on_step(self, step: int, loss: float) -> None:
         with self._warn_once:
-            self._row = row = self._recorder.measure(step, loss, self._learning_rate(), self._samples())
+            self._row = row = self._recorder.measure(
+                step, loss, learning_rate_of(self._loop.main_optimizer), self._samples()
+            )
             if self._loop.has_open_verdict:
                 self._row_without_loss = row
             else:
@@ -96,12 +98,6 @@ class MemoryMonitor(LoopListener):
     def _write(self, row: StepRow) -> None:
         self._recorder.write(row)
         self.on_row(row)
-
-    def _learning_rate(self) -> float:
-        """Return the rate that the step has used. One on a device would need a sync, and stays unknown."""
-        optimizer = self._loop.main_optimizer
-        rate = optimizer.param_groups[0].get("lr") if optimizer is not None and optimizer.param_groups else None
-        return float(rate) if isinstance(rate, (int, float)) else math.nan
 
     def _samples(self) -> float:
         current = self._loop.batches.current

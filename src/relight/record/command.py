@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from relight.record.config import RunConfig
 from relight.record.folder import RunFolder
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.record.rank_info import RankInfo
 from relight.record.resuming import saved_stacks
 from relight.util.entrypoints import PYTHON_VARIABLE, SITE
@@ -33,6 +33,7 @@ class Command:
     hang_timeout_s: float | None
     rank_info: RankInfo | None  # if a launcher has started that `relight run` as one of several
     supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
+    on_divergence: DivergencePolicy = "warn"
     resumes: bool = False
     home: str = ""  # the working directory, to which the paths of the saved loops are relative
 
@@ -52,6 +53,7 @@ class Command:
             folder=config.folder,
             folder_was_named=config.folder_was_named,
             policy=config.policy,
+            on_divergence=config.on_divergence,
             snapshot_every=config.snapshot_every,
             hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
             rank_info=config.rank_info,

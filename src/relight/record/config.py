@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.record.launchers import is_launcher
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.record.rank_info import RankInfo
 from relight.util.entrypoints import TRAINER
 from relight.util.files import open_to_read
@@ -85,6 +85,7 @@ class RunConfig:
     folder: str
     folder_was_named: bool = True
     policy: Policy = "stop"
+    on_divergence: DivergencePolicy = "warn"
     snapshot_every: int | None = None
     shared_memory: Sequence[int] = ()  # inherited descriptors
     stack_socket: int | None = None  # an inherited socket, on which the watchdog asks where the script is
@@ -125,6 +126,7 @@ class RunConfig:
         """Return the options of `relight run` that stand for these settings, less the defaults."""
         given = {"snapshot-every": self.snapshot_every, "hang-timeout": self.hang_timeout_s}
         policy = [] if self.policy == "stop" else [f"--on-bad-batch={self.policy}"]
+        policy += [] if self.on_divergence == "warn" else [f"--on-divergence={self.on_divergence}"]
         return [*["--resume"] * self.resumes, *policy, *(f"--{name}={value}" for name, value in given.items() if value)]
 
     def for_restart(self, folder: Path) -> "RunConfig":

@@ -7,6 +7,7 @@ from typing import Any
 
 from relight.incidents.incident import Incident
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, list_checkpoints
+from relight.record.checkpoint.room import before_divergence
 from relight.record.events.reader import RunState, read_run_state, trainings_in
 from relight.record.events.trainings import Gap
 from relight.record.folder import RunFolder
@@ -19,7 +20,7 @@ _NO_TRAINING = Gap("The training", "none was seen: no optimizer has stepped, and
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """A run's status, incidents and newest checkpoint."""
+    """A run's status, incidents and newest checkpoint. After a divergence that is the newest from before it."""
 
     folder: RunFolder
     status: str
@@ -52,7 +53,7 @@ class Report:
             folder=folder,
             status=status,
             run_state=run_state,
-            checkpoint=next(iter(checkpoints), None),
+            checkpoint=(run_state.divergence and before_divergence(folder)) or next(iter(checkpoints), None),
             damaged_checkpoints=damaged,
         )
 

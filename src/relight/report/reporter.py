@@ -50,11 +50,18 @@ class Reporter:
             self._print(completed)
         return completed
 
+    def revise(self, incident: Incident) -> Incident:
+        """Record a better description of the last stop in its place, and return it completed."""
+        self._events.diagnosed(completed := self.complete(incident))
+        return completed
+
     def sum_up(self, steps: int) -> None:
         """Say how many steps were skipped and how many warnings given, at the end of a run that had any."""
         facts = []
         if skipped := self._actions["skipped"]:
             facts.append(f"{skipped} of {counted(steps, 'step')} skipped")
+        if rollbacks := self._actions["rolled-back"]:
+            facts.append(counted(rollbacks, "rollback"))
         if warned := self._actions["warned"]:
             facts.append(counted(warned, "warning"))
         if facts and not self._events.rank:

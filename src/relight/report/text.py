@@ -32,7 +32,10 @@ _ACTION_NOTES = {
     "split": " (batch split; training went on)",
     "warned": " (a warning; training went on)",
     "restarted": " (restarted)",
+    "rolled-back": " (rolled back; training went on)",
 }
+BEFORE_DIVERGENCE = "That is from before the loss diverged."
+AFTER_DIVERGENCE = "Beware: the loss had diverged by then."
 _ENTRY_WORDS = {MAIN_MODEL: "weights", POSITION: "the place in the data"}
 
 
@@ -157,6 +160,7 @@ def status_line(report: Report) -> str:
         f"exit code {run_state.exit_code}" if report.status == "failed" and (run_state.exit_code or 0) > 0 else "",
         f"{skipped} skipped" if skipped else "",
         counted(run_state.restarts, "restart") if run_state.restarts else "",
+        counted(actions["rolled-back"], "rollback") if actions["rolled-back"] else "",
         counted(actions["warned"], "warning") if actions["warned"] else "",
         "" if actions or (report.status == "failed" and not run_state.exit_code) else "no incidents",
     ]
@@ -173,6 +177,9 @@ def saved_lines(report: Report) -> list[str]:
         lines.append(not_saved_text(report.run_state.not_saved))
     if report.checkpoint:
         lines.append(saved_text(report.checkpoint))
+        if divergence := report.run_state.divergence:
+            is_good = report.checkpoint.step <= divergence.good_step
+            lines.append(f"  {BEFORE_DIVERGENCE if is_good else AFTER_DIVERGENCE}")
         if report.checkpoint.created < report.run_state.started:
             lines.append("  An earlier run in this folder saved it.")
         can_resume = report.run_state.resumable or resumes_on_request(report.folder)

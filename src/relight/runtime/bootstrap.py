@@ -9,7 +9,7 @@ from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.launchers import TORCHRUN
-from relight.record.policy import Policy, check_policy
+from relight.record.policy import DivergencePolicy, Policy, check_divergence_policy, check_policy
 from relight.record.rank_info import RankInfo
 from relight.record.rank_join import start_or_join
 from relight.runtime.descendant import follow
@@ -32,10 +32,15 @@ def activate(
 
 
 def protect_this_process(
-    folder: str | os.PathLike[str] | None, policy: Policy | None, *, for_run: bool = False
+    folder: str | os.PathLike[str] | None,
+    policy: Policy | None,
+    on_divergence: DivergencePolicy | None,
+    *,
+    for_run: bool = False,
 ) -> ProtectedProcess:
     """Switch protection on from inside the script, or change its settings if it is on already."""
     check_policy(policy)
+    check_divergence_policy(on_divergence)
     path = None if folder is None else Path(folder)
     if follow() is None:
         _load_extension_in_ipython()
@@ -50,8 +55,7 @@ def protect_this_process(
             process.move_to(path)
     if for_run:
         process.take_place()
-    if policy is not None:
-        process.set_policy(policy)
+    process.set_policies(policy, on_divergence)
     return process
 
 

@@ -16,12 +16,13 @@ from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, Origin, SaveResult, list_checkpoints
 from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
-from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints
+from relight.record.checkpoint.room import before_divergence, make_room_beside_script, own_checkpoints
 from relight.record.checkpoint.shards import RankPart
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
+from relight.report.text import BEFORE_DIVERGENCE
 from relight.runtime.resume import Saved, newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.runtime.script_position import ScriptPosition
@@ -67,14 +68,15 @@ class Checkpointer(LoopListener):
         # After a restart the slots hold what a single process resumes from.
         self.discovered = DiscoveredState(loop, history, automatic=not config.restarted or events.rank_info is not None)
         self.provider: StateProvider = self.discovered
-        self._snapshotter = Snapshotter(memory, weights.suspect)
-        self.schedule = SnapshotSchedule(self._snapshotter, config.snapshot_every)
+        self.snapshotter = Snapshotter(memory, weights.suspect)
+        self.schedule = SnapshotSchedule(self.snapshotter, config.snapshot_every)
         self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
         self._enabled = config.replay_of is None
         self._position, self._is_regular, self._first_step = position, config.snapshot_every is not None, 0
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
         self._needs_all_ranks = False  # whether rank 0's part of a snapshot is of no use without the others
         self._history, self._said_device = history, False
+        self.ruined_at: int | None = None  # the step at which a divergence has stopped the run
         self._said_failures: set[str] = set()
         self._warn_once, self._warn_once_disk = WarnOnce("Taking a snapshot"), WarnOnce("Writing a checkpoint")
 
@@ -116,7 +118,7 @@ class Checkpointer(LoopListener):
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
         with self._warn_once:
-            self._snapshotter.poll()
+            self.snapshotter.poll()
         is_due = may_save and self.provider.automatic and self.is_due(step) and self._loop.models.any_optimizer()
         # An untrained model must not replace the snapshot of one that is gone.
         if is_due and not self._history.has_ended_by(self.schedule.last_step or 0):
@@ -130,13 +132,13 @@ class Checkpointer(LoopListener):
             # With no loader this is the last moment before the first update, but the batch may yet prove bad.
             self.snapshot(self.discovered.for_snapshot, hold=True)
         with self._warn_once:
-            self._snapshotter.before_update()
+            self.snapshotter.before_update()
 
     def on_verdict(self, verdict: Verdict) -> None:
         with self._warn_once:
             self.end_hold(keep=not verdict.skip)
         if self._weights.are_cleared:  # So it is something else that is not finite, such as a buffer or a mask.
-            self._snapshotter.accept_non_finite()
+            self.snapshotter.accept_non_finite()
 
     def on_late_verdict(self, verdict: Verdict) -> None:
         with self._warn_once:
@@ -162,7 +164,7 @@ class Checkpointer(LoopListener):
         if self._position.is_at_top and not self._weights.spoiled:
             self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()))
             with self._warn_once:
-                self._snapshotter.wait()
+                self.snapshotter.wait()
 
     def on_cell_end(self) -> None:
         self.discovered.search_again()
@@ -180,9 +182,9 @@ class Checkpointer(LoopListener):
 
         With `overlap` the copy may run beside the forward pass. With `hold` it counts only after `end_hold`.
         """
-        if not self._enabled:
+        if not self._enabled or self.ruined_at == self._loop.step:
             return
-        if self._loop.has_open_verdict and (hold or not (overlap and self._snapshotter.has_slots)):
+        if self._loop.has_open_verdict and (hold or not (overlap and self.snapshotter.has_slots)):
             self._loop.settle()
         step, schedule, hold = self._loop.step, self.schedule, hold or self._loop.has_open_verdict
         if not self._said_device:
@@ -202,10 +204,10 @@ class Checkpointer(LoopListener):
             disk = PersistState.WANTED if for_disk else PersistState.NOT_ASKED
             if not share.has_values:
                 return
-            if self._snapshotter.has_slots:
+            if self.snapshotter.has_slots:
                 options: dict[str, Any] = {"exact": exact, "overlap": overlap, "hold": hold, "part": part, "disk": disk}
-                self._say_failures(self._snapshotter.take(share, step, **options))
-            if self._snapshotter.has_slots:  # `take` may have had to give them up.
+                self._say_failures(self.snapshotter.take(share, step, **options))
+            if self.snapshotter.has_slots:  # `take` may have had to give them up.
                 self._writer.start()
             else:
                 self._write_snapshot(share, exact, part)
@@ -216,23 +218,23 @@ class Checkpointer(LoopListener):
         if has_trained and self.schedule.last_step != self._loop.step and self._loop.phase is not StepPhase.UPDATING:
             self.discovered.search_again()
             self.snapshot(self.discovered.for_snapshot)
-        self._snapshotter.wait()
+        self.snapshotter.wait()
 
     def finish_copy(self) -> None:
         """Have the last snapshot count now, where a long evaluation may come before the next step."""
         with self._warn_once:
-            self._snapshotter.finish_copy()
+            self.snapshotter.finish_copy()
 
     def drop_unfinished_copy(self) -> None:
         """Give up a snapshot that the device may never finish."""
-        self._snapshotter.wait(for_device=False)
+        self.snapshotter.wait(for_device=False)
 
     def end_hold(self, *, keep: bool) -> None:
         """Let a snapshot that was taken with `hold` count, or drop it."""
         if keep:
             if not self._loop.has_open_verdict:
-                self._snapshotter.release()
-        elif self._snapshotter.abandon_held():
+                self.snapshotter.release()
+        elif self.snapshotter.abandon_held():
             self.schedule.cancel_snapshot()
 
     def snapshot_step(self) -> int | None:
@@ -246,7 +248,9 @@ class Checkpointer(LoopListener):
     def save_now(self, error: BaseException | None = None, *, non_finite_weights: bool = False) -> SaveResult:
         """Rescue the state: write the live one, or the last snapshot if that is better or the only one readable."""
         with suppress(torch.AcceleratorError):
-            self._snapshotter.wait()
+            self.snapshotter.wait()
+        if self.ruined_at == self._loop.step and (good := before_divergence(self._events.folder)):
+            return SaveResult(good, remarks=[BEFORE_DIVERGENCE])
         if not self.has_trained and (on_disk := list_checkpoints(self._events.folder)[0]):
             return SaveResult(on_disk[0])  # This process has added nothing to it.
         step, in_parts, updating = self._loop.step, self._needs_all_ranks, self._loop.phase is StepPhase.UPDATING
@@ -290,7 +294,7 @@ class Checkpointer(LoopListener):
     def persist(self, origin: Origin = "snapshot") -> SaveResult:
         """Write the newest snapshot to disk."""
         with suppress(RuntimeError):  # A copy that a device fault has overtaken never counts.
-            self._snapshotter.wait()
+            self.snapshotter.wait()
         try:
             return SaveResult(persist(self._memory, self._events.folder, origin=origin))
         except RecordError as problem:
@@ -316,7 +320,7 @@ class Checkpointer(LoopListener):
         with suppress(Exception):
             if is_followed and outcome == "finished" and self._lacks_last_step():
                 self.snapshot(self.discovered.for_snapshot)
-            self._snapshotter.wait()
+            self.snapshotter.wait()
         if self._events.rank_info is None and not is_followed:
             self._writer.stop()
         self._events.ended(outcome, None)
@@ -330,12 +334,12 @@ class Checkpointer(LoopListener):
         """Stop the writer and empty the slots. With a lost device they stay: unlocking their pages would need it."""
         self._writer.stop()
         if not device_is_lost:
-            self._snapshotter.close()
+            self.snapshotter.close()
 
     def _lacks_last_step(self) -> bool:
         """Return whether one more snapshot would have the weights that the training has ended with."""
         last_step = self.schedule.last_step or 0
-        is_cheap = self.provider.automatic and self._snapshotter.has_slots and not self._events.rank
+        is_cheap = self.provider.automatic and self.snapshotter.has_slots and not self._events.rank
         is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or self._needs_all_ranks)
         return is_cheap and is_whole and last_step != self._loop.step
 

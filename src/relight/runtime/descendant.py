@@ -44,6 +44,7 @@ class DescendantMode(ScriptMode):
             folder=command.folder,
             folder_was_named=command.folder_was_named,
             policy=command.policy,
+            on_divergence=command.on_divergence,
             snapshot_every=command.snapshot_every,
             hang_timeout_s=command.hang_timeout_s,
             resumes=command.resumes,

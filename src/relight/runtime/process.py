@@ -18,7 +18,7 @@ from relight.record.config import Program, RunConfig
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter, Role
 from relight.record.launchers import is_launchers_error
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.record.rank_join import move_together
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
@@ -37,6 +37,7 @@ from relight.util.errors import RecordError, reason
 from relight.util.files import display_path
 from relight.util.gaps import note_gap, record_gaps
 from relight.util.import_hooks import when_imported
+from relight.util.sandbox import is_sandbox
 from relight.util.shadowing import scripts_modules_hidden
 from relight.util.signals import exit_by_signal
 
@@ -144,11 +145,16 @@ class ProtectedProcess:
         self.memory.close()
         ProtectedProcess.active = self.training = None
 
-    def set_policy(self, policy: Policy) -> None:
+    def set_policies(self, policy: Policy | None, on_divergence: DivergencePolicy | None) -> None:
+        """Change the policies that are given."""
         if self.mode.takes_settings:
-            self.config = dataclasses.replace(self.config, policy=policy)
+            self.config = dataclasses.replace(
+                self.config,
+                policy=policy or self.config.policy,
+                on_divergence=on_divergence or self.config.on_divergence,
+            )
             if self.training:
-                self.training.set_policy(policy)
+                self.training.set_policies(self.config)
 
     def move_to(self, path: Path) -> None:
         """Move the run to the folder that the script names, unless the command line has named one."""
@@ -226,7 +232,7 @@ class ProtectedProcess:
             return
         self.hooks.close()
         training, self.training = self.training, None
-        if not (training and training.close_in_child(self._pid)):
+        if not (training and training.close_in_child(self._pid)) and not is_sandbox():
             self.mode.on_fork()
 
     def _make_writer_the_watchdog(self) -> None:
@@ -241,10 +247,10 @@ class ProtectedProcess:
         if self.config.replay_of:
             return RunContext(can_replay=False, policy_command=None)
 
-        def policy_command(policy: str) -> str:
+        def policy_command(option: str, policy: str) -> str:
             if self.config.shared_memory or self.placement:
-                return self.typed_program.command_with("--on-bad-batch", policy)
-            return f'relight.protect(on_bad_batch="{policy}")'
+                return self.typed_program.command_with(f"--{option.replace('_', '-')}", policy)
+            return f'relight.protect({option}="{policy}")'
 
         return RunContext(
             can_replay=can_replay(self.config.program, self.events.rank_info), policy_command=policy_command

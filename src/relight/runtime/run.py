@@ -18,7 +18,7 @@ from relight.microbatch.passes import Weight
 from relight.microbatch.report import SplitReport
 from relight.record.checkpoint.manifest import MAIN_MODEL, POSITION, TRAINING
 from relight.record.events.reader import read_run_state, run_state_if_readable
-from relight.record.policy import Policy
+from relight.record.policy import DivergencePolicy, Policy
 from relight.runtime.bootstrap import protect_this_process
 from relight.runtime.resume import load_companions, mention_unfinished
 from relight.state import module_flags
@@ -52,12 +52,19 @@ class Run:
     """
 
     def __init__(
-        self, *, dir: str | os.PathLike[str] | None = None, on_bad_batch: Policy | None = None, **objects: Any
+        self,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        on_bad_batch: Policy | None = None,
+        on_divergence: DivergencePolicy | None = None,
+        **objects: Any,
     ) -> None:
+        if not isinstance(on_divergence, str | None):  # A script may have an object of that name.
+            objects["on_divergence"], on_divergence = on_divergence, None
         check_stateful(objects, "relight.Run")
         self._objects = {name: obj for name, obj in objects.items() if not isinstance(obj, DataLoader)}
         declared = _named_for_files(self._objects)
-        self._process = process = protect_this_process(dir, on_bad_batch, for_run=True)
+        self._process = process = protect_this_process(dir, on_bad_batch, on_divergence, for_run=True)
         if process.training is None:
             raise RuntimeError("relight.Run needs Linux and torch 2.9 or newer")
         self._training = training = process.training

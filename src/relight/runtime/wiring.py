@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from relight.guard.errors import take_incident
 from relight.guard.ops.kernels import install_kernels
+from relight.health.inspector import Inspector
 from relight.incidents.exceptions import is_torchscript_error
 from relight.incidents.incident import Incident
 from relight.loop.history import TrainingHistory
@@ -21,12 +22,13 @@ from relight.memory.monitor import MemoryMonitor
 from relight.memory.oom.oom_context import is_out_of_memory
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
-from relight.record.policy import Policy
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.report.text import not_saved_text
 from relight.runtime.batch_notes import BatchNotes
 from relight.runtime.checkpointer import Checkpointer
+from relight.runtime.divergence import DivergenceWatch
+from relight.runtime.earlier_state import EarlierState
 from relight.runtime.first_signs import FirstSigns
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
@@ -45,6 +47,7 @@ from relight.torch_utils.callsite import current_site
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
 from relight.torch_utils.modules import instances_of
+from relight.util.shadowing import scripts_modules_hidden
 
 
 class Training:
@@ -84,12 +87,16 @@ class Training:
         hooks = TorchHooks(self.threads, position, events, self._undo, on_training)
         self._unsaved = UnsavedWarning(loop, self.checkpointer, position, events)
         self.threads.is_pinned = main.by_hand.is_counted_elsewhere = lambda: self.checkpointer.declared
-        gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request))
+        earlier_state = EarlierState(loop, self.checkpointer, events, memory)
+        self._divergence = DivergenceWatch(loop, gate, earlier_state, events, self._report, config)
+        self.inspector = Inspector(loop, events, self._report, is_replay=config.replay_of is not None)
+        gate.consensus.carry(RankSync(events, self.checkpointer.schedule, self.stop.request, self._divergence))
         gate.keep_good_state = LastGoodState(self.checkpointer, events).keep
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
         loop.add_listeners(position, self.resume_check)
-        loop.add_listeners(hooks, self.history, self.monitor, self.stop, self.checkpointer, self.batch_notes)
+        loop.add_listeners(hooks, self.history, self.monitor, self.inspector, self._divergence)
+        loop.add_listeners(self.stop, self.checkpointer, self.batch_notes)
         loop.add_listeners(UntrackedStateWarning(self.checkpointer, events), self.stalled_device, self._unsaved)
         with ExitStack() as on_error:
             on_error.callback(self.close)
@@ -111,6 +118,8 @@ class Training:
         """Remove every hook in a forked child. Return whether it is a loader's worker, which is tied to the trainer."""
         is_worker = current_site().phase == "data"
         self.close()
+        if is_worker:
+            self.inspector.in_worker()
         # The death signal comes when the thread that forked has ended, so only the main thread's workers can have it.
         if is_worker and threading.get_ident() == self._main_thread:
             tie_worker_to_trainer(trainer_pid)
@@ -124,9 +133,10 @@ class Training:
         self.loop.add_listeners(interruptions)
         self.stop.request.repeat_if_missed(lambda: signal.SIGTERM in memory.signals(), self._undo)
 
-    def set_policy(self, policy: Policy) -> None:
+    def set_policies(self, config: RunConfig) -> None:
+        self._divergence.policy = config.on_divergence
         for training in self.threads.all:
-            training.gate.set_policy(policy)
+            training.gate.set_policy(config.policy)
 
     @may_sync
     def finish(self) -> None:
@@ -136,7 +146,9 @@ class Training:
         self.loop.settle()
         self.resume_check.finish()
         self._unsaved.note_reason()
+        self.inspector.final_check()
         self.gate.final_check()
+        self._divergence.final_check()
         self.monitor.final_check()
         if declared := self.checkpointer.declared:
             declared.at_finish()
@@ -165,8 +177,22 @@ class Training:
                 check_weights=not any(incident.phase == "optimizer" for incident in known),
             )
         )
+        if not fault and not device_waits:
+            self._divergence.final_check()
         unknown = (replace(training.builder.of_exception(error, fault), step=self.loop.step) for error in chain[:1])
         return earlier + (known or list(unknown))
+
+    def look_closer(self, incident: Incident, error: BaseException) -> Incident:
+        """Return an error's incident with what running the step again in a sandbox shows."""
+        if self._divergence.is_blown_up and incident.cause == "non-finite":  # No sample and no op is at fault.
+            return incident
+        with scripts_modules_hidden():  # A healthy run does not pay for these imports.
+            from relight.replay.trials.search import look_closer
+            from relight.replay.trials.watches import Failure
+
+        training = self.threads.current()
+        failure = Failure(incident=incident, error=error, loop=training.loop, builder=training.builder)
+        return look_closer(failure, self.batch_notes.random_at_fetch)
 
     def _report(self, incident: Incident) -> None:
         self._first_signs.note()

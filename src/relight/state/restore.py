@@ -1,5 +1,6 @@
 """Loading a checkpoint into the script's own objects."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, is_checkp
 from relight.record.config import Program
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable, trainings_in
 from relight.record.folder import RunFolder, runs_at
+from relight.report.text import AFTER_DIVERGENCE
 from relight.state.changes import Settings, overridden, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.util.console import say
@@ -28,6 +30,7 @@ _WRITER_WAIT_S = 3600.0
 class _Candidate(NamedTuple):
     checkpoint: Checkpoint
     program: Program | None  # the script that saved it
+    has_diverged: bool = False
 
 
 def restore(objects: Mapping[str, Any], where: Path | None, program: Program) -> int:
@@ -37,7 +40,7 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
     """
     passed_over: list[str] = []
     candidates = _candidates(where, program, passed_over)
-    for position, (checkpoint, saved_by) in enumerate(candidates):
+    for position, (checkpoint, saved_by, has_diverged) in enumerate(candidates):
         source = CheckpointReader.of_checkpoint(checkpoint)
         try:
             names = source.match(objects)
@@ -51,6 +54,7 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
         lines = [f"relight: restored {listed(list(objects))} from step {source.step} of {source.origin}"]
         if saved_by and saved_by.identity != program.identity and program.cwd:
             lines.append(f"It was saved by {saved_by.name}, not by this script.")
+        lines += [AFTER_DIVERGENCE] * has_diverged
         lines += [*checkpoint.notes, *_left_behind(source, objects, names), *overridden(asked, _unscheduled(objects))]
         passed_over += _other_choices(candidates[position], candidates[position + 1 :], objects)
         say("\n  ".join([*lines, *(f"Passed over {why}" for why in passed_over[:_MAX_REASONS])]))
@@ -90,7 +94,7 @@ def _left_behind(source: CheckpointReader, objects: Mapping[str, Any], names: Ma
 def _other_choices(chosen: _Candidate, rest: list[_Candidate], objects: Mapping[str, Any]) -> list[str]:
     """Name the checkpoints of other runs that also fit, and are newer or further on: the user may have meant one."""
     taken, choices, runs = chosen.checkpoint, [], {chosen.checkpoint.path.parent}
-    for checkpoint, saved_by in rest:
+    for checkpoint, saved_by, _ in rest:
         is_newer = checkpoint.step and checkpoint.created > taken.created
         if (
             checkpoint.path.parent not in runs
@@ -115,13 +119,14 @@ def _candidates(where: Path | None, program: Program, passed_over: list[str]) ->
     for run in dict.fromkeys(folder for root in runs for folder in (root, *trainings_in(root))):
         whole, problems = list_checkpoints(_once_written(run))
         run_state = run_state_if_readable(run) if whole else RunState()
-        found += [_Candidate(checkpoint, _saved_by(checkpoint, run_state)) for checkpoint in whole]
+        good_step = run_state.divergence.good_step if run_state.divergence else math.inf
+        found += [_Candidate(each, _saved_by(each, run_state), each.step > good_step) for each in whole]
         passed_over += problems
     here = ProcessId.current()
 
-    def preference(candidate: _Candidate) -> tuple[bool, bool, float]:
+    def preference(candidate: _Candidate) -> tuple[bool, bool, bool, float]:
         is_own = candidate.program is not None and candidate.program.identity == program.identity
-        return candidate.checkpoint.step > 0, is_own, candidate.checkpoint.created
+        return candidate.checkpoint.step > 0, is_own, not candidate.has_diverged, candidate.checkpoint.created
 
     # After a notebook's restart, this process's checkpoints hold fresh random weights. So does any of step 0.
     others = [candidate for candidate in found if not candidate.checkpoint.process.is_same(here)]

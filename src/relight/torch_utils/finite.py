@@ -5,9 +5,11 @@ A device that has no memory left for a check is read on the host instead: the an
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from relight.torch_utils import compat
 from relight.torch_utils.devices import backend_of
@@ -16,24 +18,32 @@ from relight.torch_utils.modules import has_values
 _USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-def totals(tensors: Iterable[Tensor]) -> list[Tensor | float]:
-    """Return a few scalars, of which one is non-finite if any element is. Huge finite values can overflow too."""
-    on_cpu = 0.0
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
+class Norms(NamedTuple):
+    """The norms of some tensors: numbers, and vectors that are still on their devices."""
+
+    order: list[int]  # for each norm, the position of its tensor
+    values: list[Tensor | float]
+
+
+def norms(tensors: Iterable[Tensor]) -> Norms:
+    """Return the tensors' norms. One is not finite if any element is not, but huge finite values can overflow too."""
+    found = Norms([], [])
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for position, tensor in enumerate(tensors):
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.dtype not in _USUAL_DTYPES:
             tensor = _plain(tensor)
-        if tensor.is_cpu:  # There a sum is twice as fast as a norm; on a GPU the norms take a single launch.
-            on_cpu += tensor.sum().item()
+        if tensor.is_cpu:
+            found.order.append(position)
+            found.values.append(vector_norm(tensor).item())
         elif not tensor.is_meta:
-            groups[tensor.device, tensor.dtype].append(tensor)
-    found: list[Tensor | float] = [on_cpu]
+            groups[tensor.device, tensor.dtype][position] = tensor
     for (_, dtype), group in groups.items():
         wide = torch.promote_types(dtype, torch.float32)
+        found.order.extend(group)
         try:
-            found.append(torch.stack(list(compat.norms(group, wide))).sum())
+            found.values.append(torch.stack(list(compat.norms(list(group.values()), wide))))
         except torch.OutOfMemoryError:
-            found.append(sum(tensor.cpu().sum(dtype=wide).item() for tensor in group))
+            found.values.extend(vector_norm(tensor.cpu(), dtype=wide).item() for tensor in group.values())
     return found
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+LAST_RATES = "_last_lr"  # of a scheduler
 MODULE_CALL = "_call_impl"
 ADD_OWN_STATE = "_save_to_state_dict"
 COMPILED_MODULE = "_orig_mod"

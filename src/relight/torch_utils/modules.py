@@ -5,6 +5,7 @@ or fail because it is unhashable.
 """
 
 import gc
+import math
 import sys
 import threading
 from collections.abc import Iterator
@@ -100,6 +101,12 @@ def joined(path: str, name: object) -> str:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def learning_rate_of(optimizer: Optimizer | None, group: int = 0) -> float:
+    """Return a group's learning rate, or NaN. One on a device would need a sync, and stays unknown."""
+    rate = optimizer.param_groups[group].get("lr") if optimizer is not None and optimizer.param_groups else None
+    return float(rate) if isinstance(rate, (int, float)) else math.nan
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:

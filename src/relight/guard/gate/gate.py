@@ -17,7 +17,8 @@ from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.violation import Violation
 from relight.guard.advice import NO_SKIP_ADVICE, SKIP_ADVICE, WARN_ADVICE
 from relight.guard.errors import BadBatchError, error_for, incident_in
-from relight.guard.gate.consensus import MaxSeverity, RankConsensus
+from relight.guard.gate.consensus import RankConsensus
+from relight.guard.gate.diagnosis import UpdateDiagnosis, severity_of, undescribed
 from relight.guard.gate.late import LateCheck, Unsuitable, can_judge_on_device
 from relight.guard.gate.optimizers import SharedGradients
 from relight.guard.gate.pending_checks import MAX_PENDING_CHECKS, PendingChecks
@@ -27,30 +28,32 @@ from relight.guard.gate.trial import Trial
 from relight.guard.gate.weight_check import WeightCheck, any_nan
 from relight.guard.gate.window import AccumulationWindow, CheckResult
 from relight.incidents.incident import Incident
-from relight.loop.data.batches import CandidateBatches
 from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener, Update, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
-from relight.torch_utils import module_compat
-from relight.torch_utils.callsite import current_site
 from relight.torch_utils.cuda import may_sync
-from relight.torch_utils.distributed import own_rank, world_size
+from relight.torch_utils.distributed import world_size
 from relight.torch_utils.modules import parameters_of
 from relight.torch_utils.warn_once import WarnOnce
 
-# What ranks tell each other. NaN gradients spread to every rank, so a cause that only its source can see ranks higher.
-_SEVERITIES = (
-    None,
-    "non-finite",
-    "non-finite",
-    "device-assert",
-    "probability-out-of-range",
-    "label-out-of-range",
-    "index-out-of-range",
-)
-_ONLY_GRADIENTS = 1
-_MAX_NAN_OVERFLOWS = 10
+
+class DivergenceHooks:
+    """What the gate asks about a divergence. One often ends in infinity, and then no batch is at fault."""
+
+    @property
+    def is_blown_up(self) -> bool:
+        """Whether earlier steps have driven the loss so high that an overflow now is their doing."""
+        return False
+
+    @property
+    def awaits_rollback(self) -> bool:
+        """Whether a non-finite update is to be skipped, since earlier weights are about to be put back."""
+        return False
+
+    def trace(self, incident: Incident) -> Incident:
+        """Return the incident with which the run stops, as the result of a divergence if it is one."""
+        return incident
 
 
 class Gate(LoopListener):
@@ -71,9 +74,10 @@ class Gate(LoopListener):
         self.gradients = SharedGradients(loop)
         # It saves under `warn`, and returns the lines that say so.
         self.keep_good_state: Callable[..., str] = lambda live: ""
+        self.divergence = DivergenceHooks()
         self._loop, self._builder, self._report = loop, builder, report
         self._window = AccumulationWindow()
-        self._nan_overflows = 0  # updates in a row that a GradScaler has dropped for a NaN loss
+        self._diagnosis = UpdateDiagnosis(loop, builder, self.weights, self.rollback)
         self._trial: Trial | None = None
         self._late: LateCheck | None = None
         self._warn_once = WarnOnce("The check before an update")
@@ -82,6 +86,10 @@ class Gate(LoopListener):
     def awaits_its_thread(self) -> bool:
         """Whether the loop's thread has run guarded ops that the next check has to answer for."""
         return self._window.has_checks_of(self._loop.thread)
+
+    @property
+    def last_check(self) -> Verdict:
+        return Verdict(self.skips.skipping, self._window.loss, self._window.gradients)
 
     @property
     def has_trial(self) -> bool:
@@ -108,7 +116,7 @@ class Gate(LoopListener):
                 self.consensus.begin_round()
         elif not self.skips.skipping and self._already_checked(update):
             self.is_working = was_working
-            return Verdict(False, self._window.loss)
+            return self.last_check
         parameters, skipping = self.gradients.take_for_check(update), self.skips.skipping
         if was_working and not skipping and can_judge_on_device(update) and self._leave_to_device(update, parameters):
             self.is_working = True
@@ -116,18 +124,18 @@ class Gate(LoopListener):
         result, incident = self._close_window(update, [] if skipping else parameters), None
         if not skipping:
             # This rank answers the others whatever has happened above, and a lost connection is the script's error.
-            severity = _severity(result, update.scaled)
+            severity = severity_of(result, update.scaled)
             worst = self.consensus.worst(severity, update.optimizer)
-            incident = _undescribed(worst.severity if worst else severity, self._loop.step)
+            incident = undescribed(worst.severity if worst else severity, self._loop.step)
             with self._warn_once:
-                incident = self._incident_of(result, parameters, update, worst)
+                incident = self._diagnosis.incident_of(result, parameters, update, worst)
         if incident and incident.action == "warned":
-            self._report(incident)
+            self._warn(incident)
         elif incident and not self._put_on_trial(incident, update, parameters):
             self._refuse(incident, update, parameters)
         elif skipping:
             self._drop_update(parameters)
-        return Verdict(self.skips.skipping, self._window.loss)
+        return self.last_check
 
     @may_sync
     def settle(self) -> None:
@@ -135,7 +143,7 @@ class Gate(LoopListener):
         if found := self._read_late():
             incident, late = found
             if incident.action == "warned":
-                self._report(incident)
+                self._warn(incident)
             else:
                 self._skip_or_stop(incident, late.update, late)
 
@@ -160,7 +168,7 @@ class Gate(LoopListener):
     def stop(self, incident: Incident) -> NoReturn:
         """Report the incident, and raise it in the script."""
         self.rollback.end_round()  # A notebook lives on, and would keep the gradients.
-        incident = replace(incident, action="stopped")
+        incident = self.divergence.trace(replace(incident, action="stopped"))
         self._report(incident)
         raise error_for(incident)
 
@@ -311,12 +319,12 @@ class Gate(LoopListener):
             or threading.get_ident() != self._loop.thread
         ):
             return None
-        result, loss = late.read()
-        self._late, incident = None, _undescribed(_severity(result, late.update.scaled), late.step)
+        result, verdict = late.read()
+        self._late, incident = None, undescribed(severity_of(result, late.update.scaled), late.step)
         with self._warn_once:
-            incident = self._incident_of(result, late.parameters, late.update, None)
+            incident = self._diagnosis.incident_of(result, late.parameters, late.update, None)
         is_dropped = incident is not None and incident.action != "warned"
-        self._loop.note_late_verdict(Verdict(is_dropped, loss))
+        self._loop.note_late_verdict(replace(verdict, skip=is_dropped))
         self.rollback.end_late_verdict(is_needed=is_dropped)
         return (replace(incident, step=late.step), late) if incident else None
 
@@ -355,57 +363,9 @@ class Gate(LoopListener):
         nothing_new = not update.passes and (self._window.is_empty or world_size() > 1)
         return nothing_new and self.gradients.already_checked(update.optimizer)
 
-    def _incident_of(
-        self, result: CheckResult, parameters: list[Tensor], update: Update, worst: MaxSeverity | None
-    ) -> Incident | None:
-        overflowed = update.scaled and bool(result.non_finite)
-        nan_loss = result.loss is not None and math.isnan(result.loss)
-        self._nan_overflows = self._nan_overflows + 1 if overflowed and nan_loss else 0
-        own = _severity(result, update.scaled)
-        highest = worst.severity if worst else own
-        is_written_off = update.optimizer in self.weights.written_off
-        if (is_written_off or self.weights.spoiled) and not highest and not any_nan(parameters):
-            self.weights.note_good_update(update.optimizer)
-        elif is_written_off and _SEVERITIES[highest] in (None, "non-finite"):  # It has been said.
-            return None
-        if result.weights_finite:
-            self.weights.note_finite()
-        elif (
-            (self.weights.due or own or nan_loss)
-            and not self.rollback.weights_moved
-            and (found := self.weights.check(step_is_bad=bool(own or nan_loss)))
-        ):
-            return found
-        # The reduction has spread them, and no loss shows from where. One rank reports it for all.
-        from_anywhere = worst and worst.severity == _ONLY_GRADIENTS and worst.first_rank != worst.last_rank
-        if worst and (worst.severity > own or (from_anywhere and worst.first_rank != own_rank())):
-            cause, rank = str(_SEVERITIES[worst.severity]), worst.first_rank
-            summary = f"Rank {rank} has found a bad batch; its own message has the details."
-            return Incident(cause=cause, step=self._loop.step, rank=rank, summary=summary, from_peer=True)
-        if from_anywhere:
-            incident = self._non_finite(result, parameters, overflowed)
-            details = ["The gradients were summed over the ranks, so the batch of any of them may be the cause."]
-            return replace(incident, rank=None, samples=None, samples_exact=None, details=details)
-        if result.violation:
-            return self._builder.of_violation(result.violation)
-        if overflowed and self._nan_overflows != _MAX_NAN_OVERFLOWS:
-            return None
-        # If the script's hook has made finite gradients of a loss that is not, that is what it is there for.
-        if not result.non_finite and (result.loss is None or module_compat.has_step_hooks(update.optimizer)):
-            return None
-        return self._non_finite(result, parameters, overflowed)
-
-    def _non_finite(self, result: CheckResult, parameters: list[Tensor], overflowed: bool) -> Incident:
-        likely = dict.fromkeys(batch for backward in reversed(result.passes) for batch in backward.batches.likely)
-        batches = CandidateBatches(tuple(likely), (), all(backward.batches.sure for backward in result.passes))
-        site = result.passes[0].site if result.passes else current_site()
-        total = sum(parameter.grad is not None for parameter in parameters) or len(parameters)
-        incident = self._builder.of_non_finite(site, batches, result.loss, result.non_finite, total)
-        if overflowed:
-            incident = incident.with_details(
-                f"The GradScaler has dropped {self._nan_overflows} updates in a row; no scale cures a NaN loss."
-            )
-        return replace(incident, action="stopped" if result.non_finite and not overflowed else "warned")
+    def _warn(self, incident: Incident) -> None:
+        if not self.divergence.is_blown_up:  # Then an infinite loss is no news.
+            self._report(incident)
 
     def _put_on_trial(self, incident: Incident, update: Update, parameters: list[Tensor]) -> bool:
         """Return whether the update is judged only by its result."""
@@ -448,27 +408,16 @@ class Gate(LoopListener):
     def _skip_or_stop(self, incident: Incident, update: Update, late: LateCheck | None = None) -> None:
         offers = [WARN_ADVICE] if incident.cause == "non-finite" else []
         refusal = self.skips.refusal(late.step if late else self._loop.step)
-        if self.policy == "skip" and world_size() > 1 and not self.consensus.groups(update.optimizer):
+        may_skip = self.policy == "skip" or (incident.cause == "non-finite" and self.divergence.awaits_rollback)
+        if may_skip and world_size() > 1 and not self.consensus.groups(update.optimizer):
             refusal = "The other ranks cannot be told to skip it too"
-        if late and (refusal or self.policy != "skip" or incident.phase == "optimizer"):
+        if late and (refusal or not may_skip or incident.phase == "optimizer"):
             self._go_back_to(late)
         if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
             self.stop(incident.with_advice(*offers))
-        if self.policy != "skip":
+        if not may_skip:
             self.stop(incident.with_advice(SKIP_ADVICE, *offers))
         if refusal:
             self.stop(incident.with_details(f"{refusal}, so the run stops instead of skipping.").with_advice(*offers))
         self.skips.skip(incident)
         self._report(replace(incident, action="skipped"))
-
-
-def _severity(result: CheckResult, scaled: bool) -> int:
-    if result.violation:
-        return _SEVERITIES.index(result.violation.range.kind.cause)
-    return 0 if scaled or not result.non_finite else _ONLY_GRADIENTS + (result.loss is not None)
-
-
-def _undescribed(severity: int, step: int) -> Incident | None:
-    """Return the incident that stands if relight fails to describe a bad update."""
-    cause = _SEVERITIES[severity]
-    return Incident(cause=cause, step=step, rank=own_rank(), summary="The details are unknown.") if cause else None

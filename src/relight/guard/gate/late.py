@@ -13,9 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from relight.guard.gate.pending_checks import Check, failures_on_device, first_violation
 from relight.guard.gate.window import CheckResult, judge_losses
-from relight.loop.listener import Update
+from relight.loop.listener import GradientSizes, Update, Verdict
 from relight.torch_utils import compat
 from relight.torch_utils.finite import Transfer
+from relight.torch_utils.module_compat import LAST_RATES
 from relight.torch_utils.modules import parameters_of
 
 FOUND_INF = "found_inf"  # torch's fused optimizers change nothing if this attribute is 1.
@@ -85,20 +86,21 @@ class LateCheck:
     def is_ready(self) -> bool:
         return self._transfer.is_done
 
-    def read(self) -> tuple[CheckResult, float]:
-        """Wait for the numbers, and return what the check has found, and the loss."""
+    def read(self) -> tuple[CheckResult, Verdict]:
+        """Wait for the numbers. Return what the check has found, and the verdict if the update was good."""
         factor, *numbers = self._transfer.numbers()
         losses, numbers = numbers[: len(self._losses)], numbers[len(self._losses) :]
         largest, numbers = numbers[: len(self._largest)], numbers[len(self._largest) :]
         self._take_back()
-        loss = sum(losses) / factor if losses and factor else math.nan
+        sizes = None if self.update.scaled else GradientSizes(self._identities, largest, are_norms=False)
+        passed = Verdict(False, sum(losses) / factor if losses and factor else math.nan, sizes)
         if violation := first_violation(self._checks, numbers):
-            return CheckResult(violation=violation), loss
+            return CheckResult(violation=violation), passed
         if self.update.scaled:
             non_finite = self.parameters if largest[0] else []
         else:
             non_finite = [each for each, size in zip(self.parameters, largest, strict=True) if not size < math.inf]
-        return judge_losses(self.update.passes, losses, non_finite, is_scaled=self._scale is not None), loss
+        return judge_losses(self.update.passes, losses, non_finite, is_scaled=self._scale is not None), passed
 
     def restore_settings(self) -> None:
         """Put back the learning rates and the schedulers, which have moved on since the update."""
@@ -129,4 +131,4 @@ class LateCheck:
 def _numbers_of(scheduler: LRScheduler) -> dict[str, Any]:
     """Return what a scheduler's step may change, without what leads to the optimizer."""
     state = vars(scheduler).items()
-    return {name: value for name, value in state if isinstance(value, (int, float)) or name == "_last_lr"}
+    return {name: value for name, value in state if isinstance(value, (int, float)) or name == LAST_RATES}

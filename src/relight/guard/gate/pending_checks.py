@@ -120,13 +120,14 @@ class PendingChecks:
             self._kept_bytes, self.last_thread, self._streams = 0, None, set()
 
     def flush(self, extra: Sequence[Tensor | float] = ()) -> tuple[Violation | None, list[Number]]:
-        """Empty the list, and return its first violation and the values of the `extra` scalars, read in one sync."""
+        """Empty the list, and return its first violation and the `extra` scalars and vectors, read in one sync."""
         if not self._checks:
             return None, read_scalars(extra) if extra else []
         checks = self.ready()
         numbers = read_scalars([*extra, *(tensor for check in checks for tensor in check.tensors)])
         self.drop(checks)
-        return first_violation(checks, numbers[len(extra) :]), numbers[: len(extra)]
+        count = sum(each.numel() if isinstance(each, Tensor) else 1 for each in extra)
+        return first_violation(checks, numbers[count:]), numbers[:count]
 
 
 def first_violation(checks: Sequence[Check], numbers: Sequence[Number]) -> Violation | None:

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from relight.attribution.ranges import Number
 from relight.attribution.violation import Violation
 from relight.guard.gate.pending_checks import Check, PendingChecks
-from relight.loop.listener import BackwardPass
+from relight.loop.listener import BackwardPass, GradientSizes
 from relight.torch_utils import compat, finite
 from relight.torch_utils.autograd_graph import nodes_from
 from relight.torch_utils.modules import has_values, is_trainable
@@ -39,6 +39,7 @@ class AccumulationWindow:
     def __init__(self) -> None:
         self.pending = PendingChecks()
         self.loss = math.nan  # of the window that was closed last: the sum over its backward passes
+        self.gradients: GradientSizes | None = None  # likewise
         self._violation: Violation | None = None  # one that was read early, and that the next update must answer for
         self._loss_scale: Tensor | None = None
         self._deferred: list[tuple[Violation, range]] = []
@@ -83,21 +84,23 @@ class AccumulationWindow:
         If all is well, that takes one sync. If it raises, the ops are still to be answered for.
         """
         is_scaled, scale = self._loss_scale is not None, 1.0 if self._loss_scale is None else self._loss_scale
-        self._loss_scale, self._deferred, self.loss = None, [], math.nan
+        self._loss_scale, self._deferred, self.loss, self.gradients = None, [], math.nan, None
         losses = [loss for backward in passes for loss in backward.losses]
         with torch.set_grad_enabled(False):
-            totals = finite.totals([gradient for parameter in parameters if (gradient := parameter.grad) is not None])
-            of_weights = finite.totals(filter(is_trainable, weights)) if weights else []
-            violation, (factor, *numbers) = self.pending.flush([scale, *losses, *totals, *of_weights])
+            gradients = {id(each): gradient for each in parameters if (gradient := each.grad) is not None}
+            order, norms = finite.norms(gradients.values())
+            of_weights = finite.norms(filter(is_trainable, weights)).values if weights else []
+            violation, (factor, *numbers) = self.pending.flush([scale, *losses, *norms, *of_weights])
         early, self._violation = self._violation, None
-        of_losses, of_totals = numbers[: len(losses)], numbers[len(losses) :][: len(totals)]
+        of_losses, of_gradients = numbers[: len(losses)], numbers[len(losses) :][: len(order)]
+        self.gradients = GradientSizes(list(map(list(gradients).__getitem__, order)), of_gradients, are_norms=True)
         self.loss = sum(of_losses) / factor if losses and factor else math.nan
-        weights_finite = bool(weights) and all(map(math.isfinite, numbers[-len(of_weights) :]))
+        weights_finite = bool(weights) and all(map(math.isfinite, numbers[len(losses) + len(order) :]))
         if early or violation:
             return CheckResult(violation=early or violation, weights_finite=weights_finite)
         if all(map(math.isfinite, numbers)):
             return CheckResult(passes=passes, weights_finite=weights_finite)
-        non_finite = [] if all(map(math.isfinite, of_totals)) else self._with_non_finite_gradient(parameters)
+        non_finite = [] if all(map(math.isfinite, of_gradients)) else self._with_non_finite_gradient(parameters)
         return replace(judge_losses(passes, of_losses, non_finite, is_scaled=is_scaled), weights_finite=weights_finite)
 
     def close_late(self, make: Callable[[list[Check], Tensor | None], Late]) -> Late | None:
@@ -106,11 +109,11 @@ class AccumulationWindow:
             return None
         late = make(checks := self.pending.ready(), self._loss_scale)
         self.pending.drop(checks)
-        self._loss_scale, self._deferred, self.loss = None, [], math.nan
+        self._loss_scale, self._deferred, self.loss, self.gradients = None, [], math.nan, None
         return late
 
     def _with_non_finite_gradient(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Return the parameters behind a total that is not finite. If they cannot be told, it stands for all."""
+        """Return the parameters behind a norm that is not finite. If they cannot be told, it stands for all."""
         pairs = [
             (parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None
         ]

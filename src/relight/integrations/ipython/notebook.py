@@ -10,7 +10,6 @@ from relight.record.checkpoint.manifest import Checkpoint, SaveResult, list_chec
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import read_run_state
 from relight.record.folder import runs_at
-from relight.record.policy import Policy
 from relight.record.start import start_run
 from relight.report.text import advice_text, incident_text, not_saved_text, saved_text
 from relight.runtime.mode import Mode
@@ -36,7 +35,7 @@ class Notebook(Mode):
 
     advises_resume = False
 
-    def __init__(self, variables: dict[str, Any], policy: Policy = "stop") -> None:
+    def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
         self._cells: CellHooks | None = None
         self._has_run = self._saw_torch = False
@@ -45,7 +44,7 @@ class Notebook(Mode):
         name = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
         program = Program(name=name if name.endswith(".ipynb") else "notebook")
         self.events = start_run(program, None)
-        config = RunConfig(program=program, folder=str(self.events.folder.path), folder_was_named=False, policy=policy)
+        config = RunConfig(program=program, folder=str(self.events.folder.path), folder_was_named=False)
         self._process = ProtectedProcess(self.events, config, self)
         self._process.start()
 
@@ -80,7 +79,9 @@ class Notebook(Mode):
         if self._has_run or (self._process.training and self._process.training.loop.step):
             variables = self._variables  # `close` lets go of them.
             self.close()
-            Notebook(variables, self._process.config.policy)._has_run = True
+            successor = Notebook(variables)
+            successor._has_run = True
+            successor._process.set_policies(self._process.config.policy, self._process.config.on_divergence)
         self._has_run = True
 
     def on_restore(self, step: int) -> None:

@@ -13,7 +13,13 @@ from relight.record.checkpoint.manifest import (
     draft_checkpoint,
     list_checkpoints,
 )
-from relight.record.checkpoint.room import make_room_beside_script, own_checkpoints, write_wherever_it_fits
+from relight.record.checkpoint.room import (
+    before_divergence,
+    make_room_beside_script,
+    own_checkpoints,
+    periodic_checkpoints,
+    write_wherever_it_fits,
+)
 from relight.record.checkpoint.safetensors import StoredTensor, chunks_of
 from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.events.reader import read_run_state
@@ -114,8 +120,11 @@ def prune(folder: RunFolder) -> None:
     snapshots = [checkpoint for checkpoint in own if checkpoint.origin == "snapshot"]
     older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
     kept = good + [checkpoint for checkpoint in own if checkpoint.resumes_on_request][:1]
-    for checkpoint in (*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in kept)):
-        discard(checkpoint)
+    needless = [*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in kept)]
+    before_rise = before_divergence(folder) if needless else None
+    for checkpoint in needless:
+        if checkpoint != before_rise:
+            discard(checkpoint)
 
 
 def finalize_checkpoints(memory: SharedMemory, events: EventWriter, *, in_step: bool = False) -> SaveResult:
@@ -152,8 +161,27 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
 
 
 def discard_snapshots(folder: RunFolder) -> None:
-    for checkpoint in own_checkpoints(folder):
-        if checkpoint.origin == "snapshot":
+    for checkpoint in periodic_checkpoints(folder):
+        discard(checkpoint)
+
+
+def persist_up_to(step: int, memory: SharedMemory, folder: RunFolder) -> None:
+    """Write the newest snapshot that is no later than `step`, if the slots still have one. Raises RecordError."""
+    for slot in memory.newest_first():
+        with slot.held() as valid:
+            if valid and slot.manifest()["step"] <= step:
+                _write(slot, folder)
+                return
+
+
+def discard_after(step: int, memory: SharedMemory, folder: RunFolder) -> None:
+    """Drop the snapshots that are later than `step`, in the slots and on disk."""
+    for slot in memory.slots:
+        with slot.held() as valid:
+            if valid and slot.manifest()["step"] > step:
+                slot.invalidate()
+    for checkpoint in periodic_checkpoints(folder):
+        if checkpoint.step > step:
             discard(checkpoint)
 
 

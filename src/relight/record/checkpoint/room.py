@@ -27,6 +27,18 @@ def own_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     return [checkpoint for checkpoint in list_checkpoints(folder)[0] if started and checkpoint.created >= started]
 
 
+def before_divergence(folder: RunFolder) -> Checkpoint | None:
+    """Return the newest checkpoint from before a divergence that the run has not got over. It is the one to keep."""
+    divergence = run_state_if_readable(folder).divergence
+    return divergence and next((each for each in own_checkpoints(folder) if each.step <= divergence.good_step), None)
+
+
+def periodic_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Return the snapshots on disk, newest first, that a later one makes needless."""
+    kept = before_divergence(folder)
+    return [each for each in own_checkpoints(folder) if each.origin == "snapshot" and each != kept]
+
+
 def free_bytes(path: Path) -> float:
     """Return the room on the disk of `path`. A file system that tells no size is taken to have enough."""
     with suppress(OSError):
@@ -42,13 +54,14 @@ def make_room(folder: RunFolder, needed_bytes: int, *, for_script: bool = True) 
     """
     if (lacking := needed_bytes - free_bytes(folder.path)) <= 0:
         return True
-    origins, own = ("last-good", "snapshot") if for_script else ("snapshot",), own_checkpoints(folder)
-    periodic = [checkpoint for origin in origins for checkpoint in own if checkpoint.origin == origin]
+    periodic = periodic_checkpoints(folder)
+    good = [each for each in own_checkpoints(folder) if for_script and each.origin != "rescue" and each not in periodic]
+    periodic = good + periodic
     if sum(checkpoint.size for checkpoint in periodic) < lacking:
         return False
     while periodic and free_bytes(folder.path) < needed_bytes:
         discard(last := periodic.pop())
-        if for_script and (last.origin == "last-good" or not periodic):
+        if for_script and (last in good or not periodic):
             say_once(f"relight: {display_path(last.path)} was deleted, to leave the script room on the disk.")
     return True
 
@@ -103,7 +116,8 @@ def write_wherever_it_fits(folder: RunFolder, write: Callable[[RunFolder], Check
 
 
 def _discard_all_but_newest(folder: RunFolder) -> bool:
-    older = [checkpoint for checkpoint in own_checkpoints(folder)[1:] if checkpoint.origin == "snapshot"]
+    newest = own_checkpoints(folder)[:1]
+    older = [checkpoint for checkpoint in periodic_checkpoints(folder) if checkpoint not in newest]
     for checkpoint in older:
         discard(checkpoint)
     return bool(older)

@@ -6,7 +6,7 @@ import re
 import socket
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.config import Program
@@ -28,11 +28,18 @@ _FIELD_TYPES = {
     **dict.fromkeys(("rank", "size", "port", "step"), int),
     **dict.fromkeys(("exit_code", "dropping", "steps", "batch", "crc32"), int | None),
     "type": str | None,
-    "time": float,
+    **dict.fromkeys(("time", "level"), float),
 }
 _STALLS = ("hang", "collective-mismatch")  # the causes that the watchdog reports
 _CHECKS = (None, "same", "close", "different")
 _DROPPED = "It came back after a restart, so the batch was dropped."
+
+
+class Divergence(NamedTuple):
+    """A loss that has blown up, and has not come back."""
+
+    good_step: int  # the last whose weights gave a usual loss
+    level: float  # up to which a loss is usual
 
 
 @dataclass(kw_only=True)
@@ -59,6 +66,7 @@ class RunState:
     options: list[str] = field(default_factory=list)  # those of `relight run` that a resume repeats
     dropped_batches: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    divergence: Divergence | None = None
     group: AttemptState | None = None  # the latest attempt, if there are several ranks
     trainings: Trainings = field(default_factory=Trainings)
     stopped_at: float | None = None  # the time of the first stop
@@ -205,6 +213,10 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
             run_state.group.port = event["port"]
         case "note" if event["text"] not in run_state.notes:
             run_state.notes.append(event["text"])
+        case "divergence":
+            run_state.divergence = Divergence(event["step"], event["level"])
+        case "recovery":
+            run_state.divergence = None
         case "device":
             run_state.device = event["type"]
         case "keeper":
@@ -304,7 +316,10 @@ def _resume(run_state: RunState, step: int) -> None:
         run_state.started, run_state.restarts = earlier.started, earlier.restarts
         run_state.incidents[:0], run_state.resumes[:0] = earlier.incidents, earlier.resumes
         run_state.dropped_batches |= earlier.dropped_batches
+        run_state.divergence = run_state.divergence or earlier.divergence
         run_state.earlier = None if earlier.resumable else earlier.earlier  # Past those that were refused.
+    if run_state.divergence and step <= run_state.divergence.good_step:
+        run_state.divergence = None
     # The steps after the checkpoint are about to be taken again, and would report their incidents twice.
     run_state.incidents = [incident for incident in run_state.incidents if not _will_recur(incident, step)]
 
@@ -319,7 +334,7 @@ def _mark_restarted(run_state: RunState, *, dropped: bool) -> None:
 
 
 def _will_recur(incident: Incident, step: int) -> bool:
-    by_the_gate = incident.action in ("skipped", "warned") and not incident.dropped
+    by_the_gate = incident.action in ("skipped", "warned", "rolled-back") and not incident.dropped
     return by_the_gate and incident.step is not None and incident.step >= step
 
 

@@ -167,6 +167,14 @@ class EventWriter:
         """Record that this rank has failed only because another did."""
         self._append("echo", incident=_recordable(incident) | {"rank": self.rank})
 
+    def diverged(self, good_step: int, level: float) -> None:
+        """Record that the weights after `good_step` are ruined, unless the loss comes back down to `level`."""
+        self._append("divergence", step=good_step, level=level)
+
+    def recovered(self) -> None:
+        """Record that the divergence is over: the loss has come back, was rolled back, or is another model's now."""
+        self._append("recovery")
+
     def noted(self, text: str) -> None:
         self._append("note", text=scrubbed(text, known_secrets(sys.argv)))
 

@@ -94,11 +94,21 @@ def stateful_parts(loader: object) -> list[Any]:
 
     A checkpoint stores their states by position in this list, so the order of the search must not change.
     """
-    return list(_parts(loader, 0, set()))
+    return [part for _, part in _parts(loader, (), set())]
 
 
-def _parts(obj: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    kind = type(obj)
+def named_generators(dataset: object) -> dict[str, Any]:
+    """Return the generators that a dataset may draw from, by their names in a message: its own, and the global ones."""
+    own = {
+        ".".join(["dataset", *map(str, path)]): part for path, part in _parts(dataset, (), set()) if is_generator(part)
+    }
+    found = own | {"torch's global generator": torch.default_generator, "Python's random": vars(random)["_inst"]}
+    numpy_random = sys.modules.get("numpy.random")
+    return found | {"np.random": numpy_random.mtrand._rand} if numpy_random else found
+
+
+def _parts(obj: Any, path: tuple[object, ...], seen: set[int]) -> Iterator[tuple[tuple[object, ...], Any]]:
+    kind, depth = type(obj), len(path)
     if id(obj) in seen or issubclass(kind, (type, type(sys), torch.Tensor, nn.Module, str, int, float)):
         return
     if kind.__name__ in _WITHOUT_LASTING_STATE and kind.__module__.startswith("accelerate."):
@@ -106,10 +116,10 @@ def _parts(obj: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     seen.add(id(obj))
     is_data = issubclass(kind, (torch.utils.data.Dataset, torch.utils.data.Sampler))
     if is_generator(obj) or (depth and is_data and hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
-        yield obj
+        yield path, obj
     holds_samples = kind in (list, tuple) and len(obj) > _MAX_MEMBERS
     if depth < _MAX_DEPTH and not holds_samples:
         # A loader keeps its iterator only after the first pass, which would shift the positions of the rest.
-        members = (member for name, member in members_of(obj) if name != "_iterator")
-        for member in islice(members, _MAX_MEMBERS):
-            yield from _parts(member, depth + 1, seen)
+        members = ((name, member) for name, member in members_of(obj) if name != "_iterator")
+        for name, member in islice(members, _MAX_MEMBERS):
+            yield from _parts(member, (*path, name), seen)

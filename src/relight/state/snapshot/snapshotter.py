@@ -68,6 +68,7 @@ class Snapshotter:
         self._may_overlap = self._may_page_lock = True
         self._non_finite: set[str] | None = None
         self._refused: set[str] = set()
+        self._pinned: int | None = None  # a slot's sequence number
         self._process = dataclasses.asdict(ProcessId.current())
         self._warn_once = WarnOnce("The check of a snapshot")
 
@@ -128,6 +129,11 @@ class Snapshotter:
         copy.spent_s, self._copy = time.perf_counter() - started, copy
         self.poll()
         return inventory.failures
+
+    def pin(self, step: int | None) -> None:
+        """Keep the newest snapshot up to `step` in its slot, and take the next ones in the other. None ends that."""
+        earlier = (slot for slot in self.memory.newest_first() if slot.sequence and slot.manifest()["step"] <= step)
+        self._pinned = None if step is None else next((slot.sequence for slot in earlier), None)
 
     def accept_non_finite(self) -> None:
         """Let later snapshots count although they hold what the last one was refused for."""
@@ -266,7 +272,8 @@ class Snapshotter:
             self._layout = SlotLayout(tensors)
             self._fit_into_memory(self._layout.size)
         for writer in sorted(self._writers, key=lambda one: (one.slot.disk is PersistState.WANTED, one.slot.sequence)):
-            if not writer.slot.lock(wait=len(self._writers) == 1):
+            is_only_one = len(self._writers) == 1
+            if (writer.slot.sequence == self._pinned and not is_only_one) or not writer.slot.lock(wait=is_only_one):
                 continue
             if writer.was_emptied:
                 self._give_up_slot(writer, "the host has run short of memory")

@@ -1,0 +1,1 @@
+"""The checks for a run that does not learn."""

@@ -1,0 +1,32 @@
+"""Looking at a few elements of many tensors."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from relight.torch_utils import finite
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether the tensor is an ordinary one of real numbers, with some values."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_floating_point() and not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
+
+
+def has_dense_gradient(weight: Tensor) -> bool:
+    return is_dense(weight) and weight.grad is not None and is_dense(weight.grad)
+
+
+def sample_of(tensor: Tensor, count: int) -> Tensor:
+    """Return a copy of about `count` elements that are spread over the tensor. It makes no large temporary."""
+    values = tensor.detach()
+    if not values.is_contiguous():
+        values = values[(0,) * max(values.dim() - 2, 0)][:count].contiguous()
+    return values.view(-1)[:: max(1, values.numel() // count) | 1][:count].clone()
+
+
+def norms_of(tensors: Iterable[Tensor]) -> list[float]:
+    """Return the norms of dense tensors, in their order. Costs a sync."""
+    order, values = finite.norms(tensor.detach() for tensor in tensors)
+    return [norm for _, norm in sorted(zip(order, finite.read_scalars(values), strict=True))]
