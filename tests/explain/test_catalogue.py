@@ -9,7 +9,7 @@ from relight.diagnose.logs.explain import explain_text
 from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error, recognize
 from relight.incidents.causes.phrases import normalize, phrases_of
 from relight.incidents.causes.schema import Confidence
-from support.logs import MESSAGES, PROGRESS, traceback
+from support.logs import MESSAGES, PROGRESS, WORDINGS, traceback
 
 
 def is_conditional(pattern):
@@ -42,6 +42,13 @@ def test_no_wording_of_a_row_is_taken_for_another_cause(name):
     ]
     found = {text: recognize(f"Error: {text.decode()}") for text in texts}
     assert {text: each and each.cause.name for text, each in found.items() if not each or each.cause.name != name} == {}
+
+
+@pytest.mark.parametrize("case", WORDINGS)
+def test_a_wording_is_found_where_it_counts(case):
+    log, cause, certain = WORDINGS[case]
+    found = explain_text(log)
+    assert (found.cause, found.certain) == (cause, certain)
 
 
 def test_the_manual_lists_every_cause():

@@ -38,7 +38,7 @@ def on_rank(rank: int, text: str) -> str:
     return "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines())
 
 
-# One message for each cause. None stands for a cause that only figures show.
+# One message for each cause. None stands for a cause that only figures or a live run show.
 MESSAGES = {
     "label-out-of-range": ASSERT.format("t >= 0 && t < n_classes"),
     "index-out-of-range": "IndexError: index out of range in self",
@@ -108,9 +108,96 @@ MESSAGES = {
     "unsaveable-state": "ValueError: You are trying to save a non contiguous tensor: `conv.weight`",
     "no-learning-signal": "ZeroDivisionError: All labels in your dataset are -100.",
     "learning-rate-zero": None,
+    "not-in-optimizer": None,
+    "no-gradient": None,
+    "gradients-never-cleared": None,
+    "updates-round-away": None,
+    "replicas-drifted": None,
+    "same-randomness-in-workers": None,
+    "same-order-each-epoch": None,
+    "left-in-eval-mode": None,
     "divergence": None,
     "hang": "RuntimeError: DataLoader timed out after 60 seconds",
     "time-limit": TIME_LIMIT,
     "killed": "slurmstepd: error: *** JOB 77 ON gpu4 CANCELLED AT 2025-03-01T04:00:00 DUE TO PREEMPTION ***",
     "exception": "IndexError: list index out of range",
+}
+
+EMPTY_OPERAND = "RuntimeError: The size of tensor a (0) must match the size of tensor b (64) at non-singleton dimension"
+LAZY_IMPORT = "RuntimeError: Failed to import kit.fit because of the following error (look up to see its traceback):\n"
+UNDEFINED = "NameError: name 'bnb' is not defined"
+BASE_CLASS = "TypeError: Schedule.__init__() takes 2 positional arguments but 3 were given"
+USAGE_ERROR = "fit.py: error: the following arguments are required: --data\n"
+
+# Further wordings, with the lines that they need around them: the log, its cause, and whether that is certain.
+WORDINGS = {
+    "merging an adapter into empty weights": (
+        raised_in("peft/model.py", EMPTY_OPERAND, "merge_and_unload"),
+        "sharded-parameter",
+        True,
+    ),
+    "an empty operand under DeepSpeed": (raised_in("deepspeed/engine.py", EMPTY_OPERAND), "sharded-parameter", False),
+    "an empty second operand": (
+        traceback("RuntimeError: The size of tensor a (8) must match the size of tensor b (0) at 1", "a += param.data"),
+        "sharded-parameter",
+        False,
+    ),
+    "an empty operand with no sign of sharding": (traceback(EMPTY_OPERAND), "shape-mismatch", True),
+    "a kernel's shape check": (traceback("RuntimeError: k must have shape (total_k, heads)"), "shape-mismatch", False),
+    "a bad option under torchrun": (
+        USAGE_ERROR + "E0301 04:00:01.5 9 api.py:8] failed (exitcode: 2) local_rank: 0 (pid: 12)",
+        "invalid-configuration",
+        True,
+    ),
+    "a bad option below its usage": ("usage: fit.py [--local_rank N]\n" + USAGE_ERROR, "invalid-configuration", True),
+    **{
+        message: (traceback(message), "invalid-configuration", True)
+        for message in (
+            "ValueError: batch_size should be a positive integer value, but got batch_size=0",
+            "ValueError: num_workers option should be non-negative",
+            "ValueError: Invalid learning rate: -0.1",
+            "ValueError: some parameters appear in more than one parameter group",
+            "RuntimeError: `self._val_loop` should not be None when calling val method.",
+        )
+    },
+    "tokens that were never trained": (
+        traceback("ValueError: Untrained tokens found, but embed_tokens & lm_head not trainable"),
+        "invalid-configuration",
+        False,
+    ),
+    "a base class that has changed": (traceback(BASE_CLASS, "super().__init__(a, b)"), "version-conflict", False),
+    "a constructor called wrongly": (traceback(BASE_CLASS, "Schedule(a, b)"), "exception", False),
+    "a lazy import of an absent package": (traceback(LAZY_IMPORT + "No module named 'rich'"), "missing-package", False),
+    "a lazy import of a moved module": (traceback(LAZY_IMPORT + "No module named 'a.b'"), "version-conflict", False),
+    "a lazy import with a known error": (traceback(LAZY_IMPORT + "undefined symbol: _ZN2at"), "library-mismatch", True),
+    "an optional package": (
+        traceback("ValueError: xformers is not available. Make sure it is installed correctly"),
+        "missing-package",
+        True,
+    ),
+    "a request to install": (traceback("AssertionError: Please install lmdb first"), "missing-package", False),
+    "an adapter without peft": (traceback("ValueError: PEFT backend is required for LoRA"), "missing-package", False),
+    "an undefined name in a library": (raised_in("kit/quantize.py", UNDEFINED), "missing-package", False),
+    "an undefined name in the script": (traceback(UNDEFINED), "exception", False),
+    "a frame that Colab made into a link": (
+        f"[/env/dist-packages/kit/quantize.py](https://localhost:8080/#) in load()\n--> 9 bnb.load()\n{UNDEFINED}",
+        "missing-package",
+        False,
+    ),
+    "no launcher for bash": ("job.sh: line 9: torchrun: command not found", "missing-package", False),
+    "no launcher for zsh": ("zsh: command not found: deepspeed", "missing-package", False),
+    "no launcher on Windows": ("'yolo' is not recognized as an internal or external command", "missing-package", False),
+    "another command that is absent": (".bashrc: line 3: fortune: command not found", None, False),
+    "a kernel for another GPU": (traceback("RuntimeError: cuda runtime error (98) at a.cu"), "no-kernel-image", True),
+    "a companion of another torch": (
+        raised_in("torchaudio/__init__.py", "ImportError: cannot import name 'Flag' from 'torch.types'"),
+        "library-mismatch",
+        False,
+    ),
+    "a fork from a notebook": (
+        traceback("RuntimeError: Lightning can't create new processes if CUDA is already initialized."),
+        "cuda-fork",
+        True,
+    ),
+    "an error joined to its raise": (f"raise OSError(code, text) {MESSAGES['disk-full']}", "disk-full", True),
 }

@@ -20,7 +20,8 @@ _COLOUR = (
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = (
     r"(?:[ \t]{0,4}(?:"
-    r"\[(?!Errno|WinError)[^\[\]]{0,70}\](?:<std\w+>)?:?"  # [rank0]:, [1,0]<stderr>:, a time or a level
+    # [rank0]:, [1,0]<stderr>:, a time or a level, but not a frame that Colab has made into a link
+    r"\[(?!Errno|WinError)[^\[\]]{0,70}\](?!\(https?:)(?:<std\w+>)?:?"
     r"|\([\w .]{0,60}pid=[^()]{0,60}\)"  # Ray, vLLM
     rf"|(?:[A-Z]{{4,8}} |[IWEF])\d\d-?\d\d {_CLOCK} [^\]]{{0,100}}\]"  # glog and its like
     rf"|(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?:?"
@@ -123,7 +124,7 @@ def _prefix(text: str, prefixes: re.Pattern[str] | str) -> str:
 
 def _split_frames(body: str) -> list[str]:
     """Split a traceback that was joined into one line."""
-    if not re.search(r", line \d|most recent call last|--> ?\d", body):
+    if not re.search(r", line \d|most recent call last|--> ?\d|^\W*raise (\w+)\(.*\s\1: ", body):
         return [body]
     parts = [part for part in re.split(_FRAME_SEAM, body) if part.strip()]
     return parts if len(parts) > 1 else [body]

@@ -68,6 +68,11 @@ ROWS = (
                 "Some {specified arguments|keys} are not used by the HfArgumentParser",
                 "sampler option is mutually exclusive with shuffle",
                 "option could only be specified in multiprocessing",
+                "batch_size should be a positive integer value, but got",
+                "{num_workers|timeout|prefetch_factor} option should be non-negative",
+                "Error: Invalid {learning rate|epsilon value|beta parameter at|weight_decay value|momentum value}",
+                "some parameters appear in more than one parameter group",
+                "_loop` should not be None when calling {train|val|test} method",
                 "{MisconfigurationException|ConfigCompositionException|MissingConfigException|MissingMandatoryValue}:",
                 "{ConfigAttributeError|ConfigKeyError|InterpolationKeyError|OverrideParseException}:",
                 "To append to your config use +",
@@ -81,7 +86,6 @@ ROWS = (
             sure(
                 "error: {unrecognized arguments|the following arguments are required|ambiguous option}",
                 "error: argument *: {invalid|expected}",
-                unless="local-rank|local_rank",
             ),
             sure(
                 "error: unrecognized arguments: --local-rank",
@@ -93,6 +97,11 @@ ROWS = (
                 "only support equal chunk",
                 raised=True,
                 advice="Choose sizes that divide: batches by ranks and generations, heads and layers by parallelism.",
+            ),
+            likely(
+                "found, but embed_tokens & lm_head not trainable",
+                advice="The data has tokens that the base model was never trained on: start from the instruct model, "
+                "or add embed_tokens and lm_head to target_modules.",
             ),
             likely(
                 "{are|is} mutually exclusive",

@@ -21,7 +21,7 @@ ROWS = (
                 "invalid value for --gpu-architecture",
                 "sm_#' is not defined for option 'gpu-name",
                 "Unsupported gpu architecture 'compute_",
-                "cuda runtime error ({48|209})",
+                "cuda runtime error ({48|98|209})",
             ),
             sure(
                 "rocBLAS error: Cannot read ...TensileLibrary...for GPU arch",
@@ -220,6 +220,12 @@ ROWS = (
                 advice="Upgrade the package that was built for NumPy 1, or install `numpy<2`.",
             ),
             likely(
+                "ImportError: cannot import name '*' from 'torch",
+                line=r"from .torch\b",
+                near="torchvision/__init__.py|torchaudio/__init__.py|torchtext/__init__.py",
+                note="A companion package asks for a name that this release of torch does not have.",
+            ),
+            likely(
                 "OMP: Error #: Initializing libiomp5",
                 "MKL_THREADING_LAYER=INTEL is incompatible with libgomp",
                 advice="Two OpenMP libraries are loaded: take NumPy and torch both from pip, or both from conda.",
@@ -246,6 +252,10 @@ ROWS = (
         title="CUDA used in a forked process",
         patterns=(
             sure("re-initialize {CUDA|XPU} in forked subprocess", "you must use the 'spawn' start method"),
+            sure(
+                "can't create new processes if CUDA is already initialized",
+                advice="Restart the kernel, and use the GPU only inside the function that is launched.",
+            ),
             likely(
                 "{CUDA error|cuda runtime error (3)}: initialization error",
                 in_warnings=True,

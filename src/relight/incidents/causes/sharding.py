@@ -3,6 +3,7 @@
 from relight.incidents.causes.schema import Cause, likely, sure
 
 _SHARDED = "deepspeed|fsdp|zero3|fully_shard"
+_EMPTY_OPERAND = ("The size of tensor a (0) must match", "must match the size of tensor b (0) at")
 
 ROWS = (
     Cause(
@@ -39,6 +40,17 @@ ROWS = (
                 "are out of bounds for storage of size 0",
                 "The tensor has a non-zero number of elements, but its data is not allocated yet",
                 near=_SHARDED,
+            ),
+            sure(
+                *_EMPTY_OPERAND,
+                near="merge_and_unload|merge_adapter",
+                advice="Under ZeRO-3 the base weights are empty: save the adapter, and merge it in a process that "
+                "runs without DeepSpeed.",
+            ),
+            likely(
+                *_EMPTY_OPERAND,
+                near=_SHARDED + "|weight.data|param.data",
+                note="One operand is empty, as a weight is under ZeRO-3 until it is gathered.",
             ),
             likely(
                 "'weight' must be 2-D",

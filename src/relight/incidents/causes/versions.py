@@ -18,6 +18,8 @@ _WRONG_ARGUMENTS = (
     "missing # required {positional|keyword-only} argument",
     "got multiple values for {|keyword} argument",
 )
+_LAUNCHERS = "accelerate|torchrun|deepspeed|llamafactory-cli|axolotl|swift|tune|yolo|nnUNetv2_train"
+_LAZY_IMPORT = "because of the following error (look up to see its traceback):"  # it drops the error's type
 _CHANGED = "A package that calls another in a way that it does not accept was usually written for another release."
 
 ROWS = (
@@ -81,6 +83,12 @@ ROWS = (
                 note="This release of the package has no such name, unless it is misspelt.",
             ),
             likely(*_WRONG_ARGUMENTS, line=rf"TypeError: .*\b(?:{_LIBRARY_CALLS})(?:\.\w+)?\(\)", note=_CHANGED),
+            likely(
+                *_WRONG_ARGUMENTS,
+                line=r"TypeError: (?:\w+\.)?__init__\(\)",
+                near="super().__init__|self).__init__",
+                note="If the base class is a library's, the subclass was written for another release of it.",
+            ),
             likely(*_WRONG_ARGUMENTS, "incompatible function arguments", raised_in=IN_LIBRARY, note=_CHANGED),
             likely(
                 "has no attribute",
@@ -100,7 +108,6 @@ ROWS = (
                 r"[^.]{0,40}(?:(?:[<>=]=|[<>]|at least|version) ?v?\d+\.\d|\d\.[\d.]+ or (?:higher|later|newer))",
                 unless="CUDA version|bf16|Ampere",
             ),
-            likely("NameError: name '*' is not defined", raised_in=IN_LIBRARY, note=_CHANGED),
             likely("{too many|not enough} values to unpack", near="unpad_input|= self.self_attn(", note=_CHANGED),
             likely("'NoneType' is not iterable", near="ALL_PARALLEL_STYLES", note="transformers needs a newer torch."),
             likely("KeyError:", raised_in=r"auto[/\\]configuration_auto", note="transformers is older than the model."),
@@ -117,6 +124,7 @@ ROWS = (
                 "No matching distribution found for",
                 "No solution found when resolving",
             ),
+            weak(_LAZY_IMPORT, raised=True, note="An installed package that fails on import rarely fits the others."),
             weak("pip's dependency resolver does not currently take", note="pip says so as it installs."),
         ),
         advice=(
@@ -137,6 +145,7 @@ ROWS = (
                 "To support {decoding|encoding} * please install",
                 "Cannot find a working triton installation",
                 "TritonMissing",
+                "is not available. Make sure it is installed correctly",
                 raised=True,
             ),
             sure(
@@ -159,7 +168,20 @@ ROWS = (
             ),
             likely(
                 "{pip install|is not installed|Please install|to be installed|needs to be installed}",
-                line=r"(?:Import|ModuleNotFound|Runtime)Error: ",
+                line=r"(?:Import|ModuleNotFound|Runtime|Value|Assertion)Error: ",
+            ),
+            likely(_LAZY_IMPORT + " No module named", line=r"No module named .\w+\W*$", raised=True),
+            likely("PEFT backend is required for", raised=True, advice="Install peft, or upgrade it and transformers."),
+            likely(
+                "NameError: name '*' is not defined",
+                raised_in=IN_LIBRARY,
+                note="A library imports such a name only if an optional package is installed, and recent enough.",
+            ),
+            likely(
+                "{command not found|is not recognized as}",
+                line=rf"(?<![\w/.-])(?:{_LAUNCHERS})(?:: command not found|. is not recognized)"
+                rf"|command not found: (?:{_LAUNCHERS})$",
+                advice="The shell did not find the launcher: activate its environment in the job's script.",
             ),
         ),
         advice=("Install it for the interpreter that runs the job, on every node: `python -m pip install PACKAGE`.",),
