@@ -66,7 +66,7 @@ _BUFFERS_ADVICE = (
     "DDP overwrites the buffers at each forward pass. For two passes before one backward, join their batches, or pass "
     "broadcast_buffers=False."
 )
-_OF_THE_MODEL = ("ddp-unused-parameters", "in-place-autograd")
+_OF_THE_MODEL = ("ddp-unused-parameters", "in-place-autograd", "backward-twice")  # and not of any sample
 # The guard sits on the op that launches the kernel. These are the ops above it, by the torch.nn.functional name
 # that calls them.
 _OUTER_OPS = {
@@ -236,9 +236,8 @@ class IncidentBuilder:
     def _of_loader(self, incident: Incident, batch: Batch, error: BaseException) -> Incident:
         if not loader_compat.is_timeout(error) or (wait := wait_for(batch)).worker is None:
             return self._with_samples(incident, loading.failing_to_load(batch))
-        incident = replace(incident, samples=wait.samples, samples_exact=wait.exact if wait.samples else None)
         incident = at_line(incident, *wait.place) if wait.place else incident
-        return explain_wait(incident, wait.worker, has_line=bool(wait.place))
+        return explain_wait(incident, wait.samples, wait.worker, has_line=bool(wait.place))
 
     def _with_parameters(self, incident: Incident, error: BaseException) -> Incident:
         """Add the parameters that DDP has missed, or the state that was written to before the backward pass."""

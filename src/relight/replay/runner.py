@@ -113,9 +113,9 @@ class Replay(LoopListener):
     def _start_checking(self) -> NanTrace:
         self._gate.set_policy("stop")
         stop_compiling()
-        if self._incident.cause == "in-place-autograd":
-            self._writes = WriteTrace().begin(self._undo)
         self._trace = self._undo.enter_context(NanTrace())
+        if self._incident.cause == "in-place-autograd":  # Last, so that it does not see the other trace's own ops.
+            self._writes = WriteTrace().begin(self._undo)
         return self._trace
 
     def _around_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

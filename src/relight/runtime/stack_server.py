@@ -102,7 +102,7 @@ class StackServer:
         from relight.loop.data.waiting import wait_for
 
         wait = wait_for(batch, [frame for frame, _ in frames])
-        stacks = {f"of the loader's worker {number}": stack.frames for number, stack in wait.stacks.items()}
+        stacks = {f"of the loader's worker {wait.worker}": wait.stack.frames} if wait.stack else {}
         sample = replace(sample, stacks=sample.stacks | stacks, samples=wait.samples, worker=wait.worker)
         if wait.place:
             sample = replace(sample, worker_file=display_path(wait.place[0]), worker_line=wait.place[1])

@@ -27,3 +27,11 @@ def overwritten_in(node: Node) -> Iterator[Tensor]:
                 getattr(node, name.removeprefix("_raw"))
             except RuntimeError:
                 yield saved
+
+
+def unpack_all(node: Node) -> None:
+    """Have the node's saved tensors unpacked, through any hooks. Those that are freed or overwritten are left out."""
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            with suppress(RuntimeError):
+                getattr(node, name)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from relight.torch_utils.compat import backward_unseen
+from relight.torch_utils.compat import backward_unseen, in_backward
 
 
 class Collective(NamedTuple):
@@ -63,6 +63,11 @@ def complaint_of_reducer(parallel: Any) -> str:
     except RuntimeError as error:
         return str(error)
     return ""
+
+
+def has_missed_gradients(parallel: Any) -> bool:
+    """Return whether a backward pass has ended before DDP had all of its gradients."""
+    return not in_backward() and bool(complaint_of_reducer(parallel))
 
 
 def rehearse_backward(parallel: Any, order: Sequence[Tensor]) -> None:

@@ -128,11 +128,10 @@ def is_timeout(error: BaseException) -> bool:
     return bool(frames) and frames[-1].f_code.co_name == "_get_data" and "timed out" in str(error)
 
 
-def awaited_request(iterator: Any) -> tuple[int, int] | None:
-    """Return the ticket of the oldest batch that the workers still owe, and the number of the worker that has it."""
-    owed = [(ticket, task[0]) for ticket, task in outstanding_tickets(iterator).copy().items() if len(task) == 1]
-    return min(owed, default=None)
+def owed_batches(iterator: Any) -> dict[int, int]:
+    """Return the number of the worker, by ticket, for each batch that has been asked for and has not arrived."""
+    return {ticket: task[0] for ticket, task in outstanding_tickets(iterator).copy().items() if len(task) == 1}
 
 
-def worker_pids(iterator: Any) -> list[int]:
-    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+def worker_pid(iterator: Any, worker: int) -> int:
+    return cast(int, iterator._workers[worker].pid)

@@ -105,7 +105,9 @@ class RankConsensus:
         """Return the groups to ask. Empty if one of their ranks is not protected, for it would never answer."""
         if world_size() == 1:
             return []
-        groups = groups_sharing(optimizer, self._models, [*self._synced_before, *self._synced])
+        # Where a parameter got no gradient, the others may still wait in DDP's reduction. DDP says so in the next step.
+        synced = [each for each in (*self._synced_before, *self._synced) if not dist_compat.has_missed_gradients(each)]
+        groups = groups_sharing(optimizer, self._models, synced)
         self.announce()
         key = tuple(map(id, groups))
         if groups and key not in self._complete:

@@ -4,6 +4,8 @@ That runs none of the script's code, and so also holds for a failure that would 
 """
 
 import dis
+import io
+import numbers
 import os
 import sys
 import traceback
@@ -19,6 +21,7 @@ from torch.utils.data import Subset
 from relight.loop.data.outlines import Outline, outline_of
 from relight.torch_utils import loader_compat
 from relight.torch_utils.patching import wrap
+from relight.torch_utils.variables import namespace_of
 from relight.util.patches import Function, Patch
 
 _ATTRIBUTE = "_relight_failure"
@@ -59,12 +62,18 @@ def failure_behind(error: BaseException) -> LoadFailure | None:
         if fetch and fetch.loaded is not None:
             return LoadFailure(outlines=list(map(outline_of, fetch.loaded)))
         if fetch:
-            return LoadFailure(row=row_being_loaded(frames), files=_files_at_hand(below))
+            return LoadFailure(row=_row_being_loaded(frames), files=_files_at_hand(below))
     return None
 
 
-def row_being_loaded(frames: Sequence[FrameType]) -> int | None:
-    """Return the place in its batch of the sample that these frames, outermost first, are loading."""
+def sample_being_loaded(frames: Sequence[FrameType]) -> int | None:
+    """Return the index of the sample that these frames, outermost first, are loading."""
+    fetch, row = _outermost_fetch(frames)[0], _row_being_loaded(frames)
+    key = None if fetch is None or row is None else fetch.keys[row]
+    return int(key) if isinstance(key, numbers.Integral) else None
+
+
+def _row_being_loaded(frames: Sequence[FrameType]) -> int | None:
     fetch, below = _outermost_fetch(frames)
     if fetch is None or fetch.keys is None or fetch.loaded is not None:
         return None
@@ -104,8 +113,17 @@ def _through_subsets(dataset: object, keys: list[Any]) -> Iterator[tuple[object,
 def _files_at_hand(frames: Sequence[FrameType]) -> dict[str, int]:
     """Return the files that the variables name, of the innermost frame that has any."""
     for frame in reversed(frames):
-        paths = {os.fspath(value) for value in frame.f_locals.values() if isinstance(value, (str, PurePath))}
+        paths = set(filter(None, map(_path_in, frame.f_locals.values())))
         files = [path for path in paths if len(path) < _MAX_PATH_LENGTH and os.path.isfile(path)]
         if files := sorted(path for path in files if not path.endswith((".py", ".pyc", ".so"))):
             return {path: os.path.getsize(path) for path in files[:_MAX_FILES]}
     return {}
+
+
+def _path_in(value: object) -> str | None:
+    """Return the path that a value is or reads from. PIL's images keep theirs as `filename`, or else as `fp`."""
+    members = namespace_of(value)
+    value = members.get("filename") or members.get("fp") or value
+    if isinstance(value, io.BufferedReader):
+        value = value.name
+    return os.fspath(value) if isinstance(value, (str, PurePath)) else None

@@ -1,4 +1,4 @@
-"""Asking a loader's workers where they are. Each answers in a file in memory, which the trainer reads in /proc."""
+"""Asking a loader's worker where it is. It answers in a file in memory, which the trainer reads in /proc."""
 
 import _thread
 import faulthandler
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from relight.loop.data.failures import row_being_loaded
+from relight.loop.data.failures import sample_being_loaded
 from relight.torch_utils.callsite import is_script_file
 from relight.torch_utils.loader_compat import WORKER_LOOP
 from relight.util.descriptors import moved_up
@@ -34,13 +34,13 @@ class WorkerStack(NamedTuple):
     """A worker's answer."""
 
     frames: list[Frame]  # from the worker's loop inwards
-    row: int | None  # the place in its batch of the sample that it is loading
+    sample: int | None  # the one that it is loading
 
     @property
-    def place(self) -> Frame | None:
-        """The script's innermost frame, or else the innermost of all."""
+    def place(self) -> tuple[str, int] | None:
+        """The script's innermost line, or else the innermost of all."""
         own = [frame for frame in self.frames if is_script_file(frame[0])]
-        return (own or self.frames)[-1] if self.frames else None
+        return (own or self.frames)[-1][:2] if self.frames else None
 
 
 def answer_for_stack() -> None:
@@ -52,46 +52,41 @@ def answer_for_stack() -> None:
         _thread.start_new_thread(_serve, (descriptor, working))
 
 
-def stacks_of(pids: list[int]) -> dict[int, WorkerStack]:
-    """Return the stacks of those workers that answer, by their number. Takes a second at most."""
-    files = {number: file for number, pid in enumerate(pids) if (file := _file_of(pid))}
-    answers: dict[int, str] = {}
-    for request in ASKING_SIGNALS:
-        asked = [number for number in files if number not in answers]
-        for number in asked:
-            with suppress(OSError):
-                os.truncate(files[number], 0)
-                os.kill(pids[number], request)
-        deadline = time.monotonic() + _ANSWER_WAIT_S
-        while len(answers) < len(files) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
-            for number in asked:
-                with suppress(OSError):
-                    text = files[number].read_bytes().decode("unicode_escape", "replace")
-                    if (f" in {WORKER_LOOP}\n" if request == _DUMP else "\nrow ") in text:
-                        answers[number] = text
-    return {number: _parsed(text) for number, text in sorted(answers.items())}
+def stack_of(pid: int) -> WorkerStack | None:
+    """Return a worker's stack, or None if it has not answered within a second."""
+    with suppress(OSError):
+        file = _file_of(pid)
+        for request, last_words in ((_ASK, "\nsample "), (_DUMP, f" in {WORKER_LOOP}\n")) if file else ():
+            os.truncate(file, 0)
+            os.kill(pid, request)
+            deadline = time.monotonic() + _ANSWER_WAIT_S
+            while time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                if last_words in (text := Path(file).read_bytes().decode("unicode_escape", "replace")):
+                    return _parsed(text)
+    return None
 
 
 def _serve(descriptor: int, working: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_DUMP])
     while signal.sigwaitinfo([_ASK]):
-        row = None
+        sample = None
         with suppress(Exception):
-            row = row_being_loaded([frame for frame, _ in traceback.walk_stack(sys._current_frames()[working])][::-1])
+            frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[working])]
+            sample = sample_being_loaded(frames[::-1])
         with suppress(OSError):
             if _NAME in os.readlink(f"/proc/self/fd/{descriptor}"):  # The script may have closed it.
                 faulthandler.dump_traceback(descriptor, all_threads=True)
-                os.write(descriptor, f"row {row}\n".encode())
+                os.write(descriptor, f"sample {sample}\n".encode())
 
 
-def _file_of(pid: int) -> Path | None:
-    with suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(OSError):
-                if _NAME in os.readlink(link):
-                    return link
-    return None
+def _file_of(pid: int) -> str:
+    """Return the path of the worker's answers, or nothing if it has no thread for that, and so must get no signal."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            if _NAME in os.readlink(link):
+                return str(link)
+    return ""
 
 
 def _parsed(dump: str) -> WorkerStack:
@@ -103,5 +98,5 @@ def _parsed(dump: str) -> WorkerStack:
             frames.insert(0, (file, int(line), function))
         if function == WORKER_LOOP:
             break
-    row = re.search(r"(?m)^row (\d+)$", dump)
-    return WorkerStack(frames, int(row[1]) if row else None)
+    sample = re.search(r"(?m)^sample (\d+)$", dump)
+    return WorkerStack(frames, int(sample[1]) if sample else None)

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.loading import failing_to_load, sentence_on
@@ -27,8 +29,10 @@ from relight.replay.cpu_mode import stop_compiling
 from relight.replay.trials.batch_sources import BatchSource, batch_sources, from_dataset, loaded_samples
 from relight.replay.trials.step_code import SAME_BATCH, StepCode, step_codes
 from relight.replay.trials.watches import Failure, Outcome, watch_for
+from relight.torch_utils import autograd_compat, compat
+from relight.torch_utils.autograd_graph import nodes_from
 from relight.torch_utils.patching import wrap
-from relight.util.patches import Patch
+from relight.util.patches import Function, Patch
 from relight.util.sandbox import cut_off, in_fork, in_sandbox
 
 Trial = Callable[[list[int]], Outcome]  # tries a batch of these rows
@@ -101,6 +105,8 @@ def _search_step(failure: Failure, batch: Batch | None, random_state: Tensor | N
     """Yield ever better incidents, so that the time limit does not lose what has been found."""
     stop_compiling()
     wrap(ExitStack(), Patch.DDP_FORWARD, lambda _, parallel, *args, **kwargs: parallel.module(*args, **kwargs))
+    if not _can_run_backward():
+        wrap(ExitStack(), Patch.BACKWARD, _only_unpack)
     if random_state is not None:
         torch.set_rng_state(random_state)
     codes = step_codes(failure.error, batch)
@@ -116,6 +122,22 @@ def _search_step(failure: Failure, batch: Batch | None, random_state: Tensor | N
         if found := _try_step(failure, code, lambda _: SAME_BATCH, []).incident:
             yield found
             return
+
+
+def _can_run_backward() -> bool:
+    """Return whether autograd works in this fork. It refuses once it has started a thread for any accelerator."""
+    with suppress(RuntimeError), torch.enable_grad():
+        torch.ones((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
+        return True
+    return False
+
+
+def _only_unpack(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    """Stand in for a backward pass: ask for the saved tensors, as it would, and compute nothing."""
+    seen: set[Node] = set()
+    for output in compat.tensors_in(args[:1], kwargs.get("tensors")):
+        for node in nodes_from(output.grad_fn, seen):
+            autograd_compat.unpack_all(node)
 
 
 def _try_step(failure: Failure, code: StepCode, source: BatchSource, rows: list[int]) -> Outcome:

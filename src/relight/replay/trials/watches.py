@@ -14,9 +14,9 @@ from relight.incidents.incident import Incident
 from relight.loop.tracker import LoopTracker
 from relight.replay.nan_trace import NanTrace
 from relight.replay.write_trace import WriteTrace
-from relight.torch_utils import autograd_compat, compat
-from relight.torch_utils.autograd_graph import nodes_from
-from relight.torch_utils.callsite import site_of_traceback
+from relight.torch_utils import compat
+from relight.torch_utils.autograd_graph import leaf_of, nodes_from
+from relight.torch_utils.callsite import CallSite, current_site, site_of_traceback
 from relight.torch_utils.module_compat import own_buffers
 from relight.torch_utils.modules import modules_in
 from relight.torch_utils.patching import wrap
@@ -49,7 +49,7 @@ Watch = Callable[[Failure, Step, dict[str, Any]], Outcome]
 
 
 def watch_for(incident: Incident) -> Watch:
-    watches = {"non-finite": _nan_origin, "in-place-autograd": _write, "backward-twice": _carried_graph}
+    watches = {"non-finite": _nan_origin, "in-place-autograd": _write, "backward-twice": _used_graph}
     return watches.get(incident.cause, _same_error)
 
 
@@ -106,21 +106,30 @@ def _write(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     return Outcome(incident=failure.builder.with_write(failure.incident, saved.tensor, saved.site, *saved.write))
 
 
-def _carried_graph(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
-    """Name the variables through which the step reaches a graph that was made before it."""
-    first_node = compat.next_node_number()
-    held = {tensor.grad_fn: name for name, tensor in _named_tensors(failure.loop, variables) if tensor.grad_fn}
-    try:
-        step()
-    except RuntimeError as error:
-        # The walk stops at the nodes in `seen`, and the parents of the others are checked for them.
-        seen: set[Node] = set(held)
-        starts = [output.grad_fn for output in autograd_compat.outputs_of_backward(error)]
-        fresh = [node for start in starts for node in nodes_from(start, seen) if compat.node_number(node) >= first_node]
-        if names := sorted({held[parent] for node in fresh for parent, _ in node.next_functions if parent in held}):
-            carried = f"The step uses {listed(names)}, computed before it and still attached to that earlier graph."
-            return Outcome(incident=failure.incident.with_details(carried))
-    return Outcome()
+def _used_graph(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+    """Find how the step gets to a graph that has been used: through a variable, or in a backward pass of its own."""
+    held = [(name, tensor.grad_fn) for name, tensor in _named_tensors(failure.loop, variables) if tensor.grad_fn]
+    passes: list[tuple[CallSite, set[Node]]] = []
+
+    def in_place_of_backward(original: Function, /, *args: Any, **kwargs: Any) -> None:
+        seen = {node for _, node in held}  # The walk stops at these.
+        starts = [output.grad_fn for output in compat.tensors_in(args[:1], kwargs.get("tensors"))]
+        parents = [parent for start in starts for node in nodes_from(start, seen) for parent, _ in node.next_functions]
+        reached = {node for node in (*starts, *parents) if node and leaf_of(node) is None}
+        passes.append((current_site(), reached))
+
+    wrap(ExitStack(), Patch.BACKWARD, in_place_of_backward)
+    _same_error(failure, step, variables)
+    if not passes:
+        return Outcome()
+    *earlier, (_, last) = passes
+    if names := list(dict.fromkeys(name for name, node in held if node in last)):
+        said = f"Probably it is the graph behind {listed(names)}, which the step takes over from before it."
+    elif site := next((site for site, reached in reversed(earlier) if reached & last), None):
+        said = f"Probably this earlier pass has freed the graph: {quoted(site.file, site.line)}"
+    else:
+        return Outcome()
+    return Outcome(incident=failure.incident.with_details(said))
 
 
 def _named_tensors(loop: LoopTracker, variables: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -143,14 +143,15 @@ def _explain_culprit(incident: Incident, culprit: Heartbeat) -> Incident:
 def _explain_loader(incident: Incident, sample: StackSample) -> Incident:
     if sample.worker_file and sample.worker_line:
         incident = _at(incident, sample.worker_file, sample.worker_line)
-    if sample.samples:
-        incident = replace(incident, samples=sample.samples, samples_exact=len(sample.samples) == 1)
-    return explain_wait(incident, sample.worker, has_line=bool(sample.worker_file))
+    return explain_wait(incident, sample.samples, sample.worker, has_line=bool(sample.worker_file))
 
 
-def explain_wait(incident: Incident, worker: int | None, *, has_line: bool) -> Incident:
-    """Add the words for a loader that gives no batch. The incident has its samples, and may have the worker's line."""
-    loading = f"loading {samples_named(incident.samples)}" if incident.samples else ""
+def explain_wait(incident: Incident, samples: list[int] | None, worker: int | None, *, has_line: bool) -> Incident:
+    """Add what is known of a loader that gives no batch. If it `has_line`, the incident is at the worker's line."""
+    loading = ""
+    if samples:
+        incident = replace(incident, samples=samples, samples_exact=len(samples) == 1)
+        loading = f"{'loading' if len(samples) == 1 else 'at work on'} {samples_named(samples)}"
     if worker is None:
         return incident.with_details(*[f"It is {loading}."] * bool(loading)).with_advice(_LOADER_ADVICE)
     where = ", ".join(filter(None, ["at that line" * has_line, loading]))
