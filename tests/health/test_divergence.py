@@ -248,3 +248,15 @@ def test_the_option_is_checked_and_a_run_may_still_have_an_object_of_its_name(pr
         relight.protect(on_divergence="skip")
     relight.Run(model=nn.Linear(1, 1), on_divergence={"count": 0})
     assert "on_divergence" in [named.name for named in protected.training.checkpointer.declared.objects]
+
+
+def test_a_save_of_diverged_weights_says_so(protect):
+    protected = protect(snapshot_every=5)
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(32):
+        optimizer.param_groups[0]["lr"] = 0.1 if step < 20 else 3
+        update(optimizer, F.mse_loss(model(torch.randn(32, 4)), torch.randn(32, 1)))
+    message = protected.shutdown(KeyboardInterrupt()).message
+    assert "as of step 32" in message
+    assert "Beware: the loss had diverged by then. The snapshot of step 20, from before, is in" in message

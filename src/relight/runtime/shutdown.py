@@ -5,21 +5,23 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.checkpoint.manifest import SaveResult
+from relight.record.checkpoint.room import before_divergence
 from relight.record.config import Program
 from relight.record.events.writer import EventWriter, Role
 from relight.report.reporter import Reporter
-from relight.report.text import ending_text, resume_advice, save_result_text
+from relight.report.text import AFTER_DIVERGENCE, ending_text, resume_advice, save_result_text
 from relight.runtime.mode import Mode
 from relight.runtime.signals import patient_with_ctrl_c, workers_may_die
 from relight.runtime.tracebacks import incident_without_torch
 from relight.supervisor.watchdog.watchdog import abort
 from relight.util.console import say
 from relight.util.errors import RecordError, chain_of, reason
+from relight.util.files import display_path
 
 if TYPE_CHECKING:
     from relight.runtime.stalled_device import Stall
@@ -165,6 +167,9 @@ class Shutdown:
         with training.stop.request.postponed():
             non_finite = any(incident.has_non_finite_weights for incident in incidents)
             saved = training.checkpointer.save_now(why.error, non_finite_weights=non_finite)
+            if (good := before_divergence(self._events.folder)) and saved.checkpoint not in (None, good):
+                earlier = f"The snapshot of step {good.step}, from before, is in {display_path(good.path)}"
+                saved = replace(saved, remarks=[*saved.remarks, f"{AFTER_DIVERGENCE} {earlier}"])
             if why.error and incidents and not stall and (batch := training.builder.blamed):
                 training.batch_notes.keep_failed(incidents[0], batch, is_latest=batch is loop.batches.latest)
         return saved
