@@ -220,7 +220,7 @@ def test_an_error_in_a_dataset_has_phase_data(protect):
     for loader in DataLoader(Lookup(), 4), DataLoader(Lookup(), 4, num_workers=1, multiprocessing_context="fork"):
         protected = protect("skip")
         incident = protected.incident_of(lambda loader=loader: look_up(loader, "cpu"))
-        assert (incident.cause, incident.phase, incident.samples) == ("index-out-of-range", "data", [4, 5, 6, 7])
+        assert (incident.cause, incident.phase, incident.samples) == ("index-out-of-range", "data", [7])
         protected.close()
 
 

@@ -41,6 +41,12 @@ class WriteTrace(compat.DispatchMode):
         self._last_write: tuple[Write, list[SavedTensor]] | None = None
         self.overwritten: SavedTensor | None = None
 
+    @property
+    def written(self) -> list[SavedTensor]:
+        """The saved tensors that have been written to, whether or not a backward pass needs them."""
+        self._settle_last_write()
+        return [saved for of_storage in self._saved.values() for saved in of_storage if saved.write]
+
     def begin(self, undo: ExitStack) -> "WriteTrace":
         undo.enter_context(saved_tensors_hooks(self._pack, self._unpack))
         undo.enter_context(self)

@@ -8,7 +8,6 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -102,6 +101,11 @@ def is_users(frame: FrameType) -> bool:
     return _origin(frame.f_code.co_filename) in (_Origin.USER, _Origin.LIBRARY)
 
 
+def is_closure(frame: FrameType) -> bool:
+    """Return whether the frame is, by its name, the closure that an optimizer is given."""
+    return frame.f_code.co_name == "closure" and is_users(frame)
+
+
 def cell_name(filename: str) -> str | None:
     """Return a name such as "In[5]" for the made-up file that holds a notebook's cell."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
@@ -127,7 +131,7 @@ def _stack() -> list[FrameType]:
     return frames
 
 
-def _site_of(frames: Iterable[FrameType], lines: dict[FrameType, int]) -> CallSite:
+def _site_of(frames: list[FrameType], lines: dict[FrameType, int]) -> CallSite:
     """Read a call site from frames, innermost first. `lines` has those that they were at, if they have moved on."""
     site = CallSite()
     place = in_library = None
@@ -153,7 +157,9 @@ def _site_of(frames: Iterable[FrameType], lines: dict[FrameType, int]) -> CallSi
         elif origin is _Origin.AUTOGRAD:
             site.phase = "backward"
         elif code.co_name == _STEP_WRAPPER:
-            site.phase = site.phase or "optimizer"
+            # Lightning, like a script with L-BFGS, has the optimizer call the forward pass.
+            in_closure = not site.phase and any(map(is_closure, frames[: frames.index(frame)]))
+            site.phase = site.phase or ("forward" if in_closure else "optimizer")
     if place := place or in_library:
         site.file, site.line = place.f_code.co_filename, lines.get(place) or place.f_lineno
     return site

@@ -1,5 +1,6 @@
 """The private names of torch's DataLoader and its iterators, so that a new release breaks few files."""
 
+import re
 import sys
 import traceback
 from types import FrameType
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple, cast
 
 from torch.utils.data import _utils as loader_utils
 from torch.utils.data import dataloader, dataset
+
+from relight.util.errors import chain_of
 
 LoaderIterator = dataloader._BaseDataLoaderIter
 WORKER_LOOP = "_worker_loop"
@@ -41,6 +44,11 @@ def batches_given(iterator: LoaderIterator) -> int:
 
 def set_batches_given(iterator: LoaderIterator, count: int) -> None:
     iterator._num_yielded = count
+
+
+def sample_order_of(iterator: LoaderIterator) -> object:
+    """Return the sampler of single samples, inside any that groups them into batches."""
+    return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
 
 
 def base_seed_of(iterator: LoaderIterator) -> int:
@@ -126,6 +134,12 @@ def is_timeout(error: BaseException) -> bool:
     """Return whether a loader has raised the error because no worker has answered within its `timeout`."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return bool(frames) and frames[-1].f_code.co_name == "_get_data" and "timed out" in str(error)
+
+
+def is_worker_crash(error: BaseException) -> bool:
+    """Return whether the error tells of a worker that has died of its own code, and not of a kill or a full disk."""
+    crash = r"DataLoader worker \(pid \d+\) is killed by signal: (Segmentation|Abort|Floating|Illegal)"
+    return any(type(link) is RuntimeError and re.match(crash, str(link)) for link in chain_of(error))
 
 
 def owed_batches(iterator: Any) -> dict[int, int]:

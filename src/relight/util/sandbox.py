@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import gc
 import io
+import math
 import mmap
 import os
 import pickle
@@ -59,7 +60,7 @@ def in_sandbox(work: Callable[[], Iterable[Result]], limit_s: float) -> Result |
     return in_fork(isolated, limit_s)
 
 
-def in_fork(work: Callable[[], Iterable[Result]], limit_s: float) -> Result | None:
+def in_fork(work: Callable[[], Iterable[Result]], limit_s: float = math.inf) -> Result | None:
     """Do as `in_sandbox` inside one, so that each piece of work starts from the same state."""
     reader, writer = os.pipe()
     parent, was_forking, _thread.is_forking = os.getpid(), is_sandbox(), True

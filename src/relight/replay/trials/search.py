@@ -20,7 +20,7 @@ from relight.guard.ops.kernels import install_kernels
 from relight.incidents.advice import Advice, Need
 from relight.incidents.exceptions import message_of
 from relight.incidents.incident import Incident
-from relight.loop.data.batches import Batch
+from relight.loop.data.batches import Batch, samples_of
 from relight.loop.data.outlines import Difference, differences, outline_of
 from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
@@ -28,9 +28,10 @@ from relight.replay.bisect import bisect_batch, filled
 from relight.replay.cpu_mode import stop_compiling
 from relight.replay.trials.batch_sources import BatchSource, batch_sources, from_dataset, loaded_samples
 from relight.replay.trials.step_code import SAME_BATCH, StepCode, step_codes
-from relight.replay.trials.watches import Failure, Outcome, watch_for
+from relight.replay.trials.watches import Failure, Outcome, is_about_nan, watch_for
 from relight.torch_utils import autograd_compat, compat
 from relight.torch_utils.autograd_graph import nodes_from
+from relight.torch_utils.loader_compat import is_worker_crash
 from relight.torch_utils.patching import wrap
 from relight.util.patches import Function, Patch
 from relight.util.sandbox import cut_off, in_fork, in_sandbox
@@ -54,6 +55,8 @@ def look_closer(failure: Failure, random_state: Tensor | None) -> Incident:
     `random_state` is that of the CPU's generator when the batch was fetched.
     """
     incident, batch = failure.incident, failure.loop.batches.latest
+    if batch and batch.fetcher and is_worker_crash(failure.error):
+        return _in_sandbox(functools.partial(_search_crash, failure, batch)) or incident
     if incident.phase == "data" and batch and batch.failure:
         if incident.op:  # The guard has described it before the loader's frames could be read.
             incident = failure.builder.with_samples_instead(incident, failing_to_load(batch))
@@ -82,7 +85,7 @@ def _may_show_more(failure: Failure) -> bool:
     if incident.phase in ("data", "optimizer") or incident.worker_died or incident.step != failure.loop.step:
         return False
     has_rows = failure.builder.blamed is not None and not incident.samples_exact
-    return incident.cause in (*_OF_THE_GRAPH, "non-finite") or (has_rows and incident.cause in _OF_A_SAMPLE)
+    return incident.cause in _OF_THE_GRAPH or is_about_nan(incident) or (has_rows and incident.cause in _OF_A_SAMPLE)
 
 
 def _left_to_replay(incident: Incident) -> Incident:
@@ -95,7 +98,7 @@ def _left_to_replay(incident: Incident) -> Incident:
 
 
 def _once(work: Callable[[], Outcome]) -> Outcome:
-    return in_fork(lambda: [work()], _TIME_LIMIT_S) or Outcome()
+    return in_fork(lambda: [work()]) or Outcome()
 
 
 # A failure in the step
@@ -116,7 +119,7 @@ def _search_step(failure: Failure, batch: Batch | None, random_state: Tensor | N
             if batch and (found := trial(_rows_of(batch)).incident):
                 yield found
                 if found.cause not in _OF_THE_GRAPH and not found.samples_exact:
-                    yield _with_failing_rows(failure, found, batch, trial, "the step") or found
+                    yield _with_failing_rows(failure, found, batch, trial) or found
                 return
     for code in codes:
         if found := _try_step(failure, code, lambda _: SAME_BATCH, []).incident:
@@ -161,8 +164,31 @@ def _search_loader(failure: Failure, batch: Batch) -> Iterator[Incident]:
     if found := trial(_rows_of(batch)).incident:
         yield found
         if not found.samples_exact:
-            alone = _with_failing_rows(failure, found, batch, trial, "the loader")
+            alone = _with_failing_rows(failure, found, batch, trial)
             yield alone or _with_odd_rows(failure, found, batch, trial) or found
+
+
+def _search_crash(failure: Failure, batch: Batch) -> Iterator[Incident]:
+    """Load the samples that the workers still owed, until one of them ends the fork that does so."""
+
+    def loading() -> Iterator[int | None]:
+        for keys in batch.loader.requests.values() if batch.fetcher.auto_collation else ():
+            for sample in samples_of(keys) or ():
+                yield sample
+                with suppress(Exception):
+                    batch.fetcher.fetch([sample])
+        yield None
+
+    # If every sample crashes, that may be the sandbox's doing, as for a dataset that writes to shared memory.
+    if (sample := in_fork(loading)) is not None and in_fork(functools.partial(_loads_another, batch, sample)):
+        said = f"{comes_from([sample], batch.fetcher.dataset)}: loading that again crashes the process."
+        found = replace(failure.incident, phase="data")
+        yield failure.builder.with_samples_instead(found, SampleMatch([sample], True, (said,)))
+
+
+def _loads_another(batch: Batch, sample: int) -> Iterator[bool]:
+    batch.fetcher.fetch([sample - 1 if sample else 1])
+    yield True
 
 
 def _try_loading(failure: Failure, source: BatchSource, rows: list[int]) -> Outcome:
@@ -202,7 +228,7 @@ def _rows_of(batch: Batch) -> list[int]:
     return list(range(len(batch.samples or ())))
 
 
-def _with_failing_rows(failure: Failure, found: Incident, batch: Batch, trial: Trial, what: str) -> Incident | None:
+def _with_failing_rows(failure: Failure, found: Incident, batch: Batch, trial: Trial) -> Incident | None:
     """Return the incident with the samples that fail by themselves, if the batch passes without them."""
 
     def fails(rows: list[int]) -> bool:
@@ -212,7 +238,7 @@ def _with_failing_rows(failure: Failure, found: Incident, batch: Batch, trial: T
     rows = bisect_batch(len(_rows_of(batch)), fails)
     if not rows or not _passes_without(rows, batch, trial):
         return None
-    return _blaming(failure, found, batch, rows, f"run again, {what} passes with the rest of the batch")
+    return _blaming(failure, found, batch, rows)
 
 
 def _with_odd_rows(failure: Failure, found: Incident, batch: Batch, trial: Trial) -> Incident | None:
@@ -220,9 +246,7 @@ def _with_odd_rows(failure: Failure, found: Incident, batch: Batch, trial: Trial
     suspects = dict.fromkeys(tuple(each.odd_rows) for each in _differences(batch) if each.odd_rows)
     for rows in sorted(suspects, key=len)[:_MAX_DIFFERENCES_TRIED]:
         if _passes_without(list(rows), batch, trial):
-            return _blaming(
-                failure, found, batch, list(rows), "run again, the loader passes with the rest of the batch"
-            )
+            return _blaming(failure, found, batch, list(rows))
     return None
 
 
@@ -235,9 +259,9 @@ def _differences(batch: Batch) -> list[Difference]:
     return differences(list(map(outline_of, loaded_samples(batch) or ())))
 
 
-def _blaming(failure: Failure, found: Incident, batch: Batch, rows: list[int], proof: str) -> Incident:
+def _blaming(failure: Failure, found: Incident, batch: Batch, rows: list[int]) -> Incident:
     samples = sorted({(batch.samples or [])[row] for row in rows})
-    details = [f"{comes_from(samples, batch.fetcher.dataset)}; {proof}."]
+    details = [f"{comes_from(samples, batch.fetcher.dataset)}; tried again, the rest of the batch does not fail there."]
     if found.phase == "data":
         details += [sentence_on(batch, each) for each in _differences(batch) if each.odd_rows == rows][:1]
     return failure.builder.with_samples_instead(found, SampleMatch(samples, True, tuple(details), batch))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from relight.loop.data.batches import Batch
 from relight.torch_utils import compat
-from relight.torch_utils.callsite import is_script
+from relight.torch_utils.callsite import is_closure, is_script
 from relight.torch_utils.module_compat import MODULE_CALL
 from relight.torch_utils.tree import Path, flatten, leaves_of, map_leaves
 
@@ -34,9 +34,11 @@ class StepCode(NamedTuple):
 
 
 def step_codes(error: BaseException, batch: Batch | None) -> list[StepCode]:
-    """Return the body of the training loop, and the outermost call that was given the batch, if there are such."""
+    """Return what there is of these: the training loop's body, a call with the batch, and the optimizer's closure."""
     entries = list(traceback.walk_tb(error.__traceback__))
-    codes = [_loop_body(entries, batch), batch and _call_with_batch([frame for frame, _ in entries], batch)]
+    frames = [frame for frame, _ in entries]
+    codes = [_loop_body(entries, batch), batch and _call_with_batch(frames, batch)]
+    codes += [_call_in(frame, {}) for frame in frames if is_closure(frame)][:1]
     return [code for code in codes if code]
 
 
@@ -103,14 +105,17 @@ def _compiled(frame: types.FrameType, line: int, loop: _Loop, *, binds: bool) ->
 def _call_with_batch(frames: list[types.FrameType], batch: Batch) -> StepCode | None:
     """Return the outermost call of a module or of a script's function whose arguments hold tensors of the batch."""
     paths = {_identity(leaf): path for path, leaf in batch.leaves.items()}
-    for frame in frames:
-        code = frame.f_code
-        is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _NOT_CALLABLE_AGAIN
-        if is_function and (is_script(frame) or code.co_name == MODULE_CALL):
-            with suppress(KeyError):  # It has deleted an argument.
-                arguments = _arguments_of(frame)
-                if any(isinstance(leaf, Tensor) and _identity(leaf) in paths for leaf in flatten(arguments)):
-                    return StepCode(functools.partial(_call_again, frame, arguments, paths), dict(frame.f_locals))
+    callers = (frame for frame in frames if is_script(frame) or frame.f_code.co_name == MODULE_CALL)
+    return next(filter(None, (_call_in(frame, paths) for frame in callers)), None) if paths else None
+
+
+def _call_in(frame: types.FrameType, paths: dict[object, Path]) -> StepCode | None:
+    """Return the frame's call, if it can be made again and its arguments hold one of any tensors in `paths`."""
+    if frame.f_code.co_flags & (inspect.CO_OPTIMIZED | _NOT_CALLABLE_AGAIN) == inspect.CO_OPTIMIZED:
+        with suppress(KeyError):  # It has deleted an argument.
+            arguments = _arguments_of(frame)
+            if not paths or any(isinstance(leaf, Tensor) and _identity(leaf) in paths for leaf in flatten(arguments)):
+                return StepCode(functools.partial(_call_again, frame, arguments, paths), dict(frame.f_locals))
     return None
 
 

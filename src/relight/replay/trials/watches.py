@@ -1,5 +1,6 @@
 """What a trial looks for, by the cause of the failure. Each watch runs the step once, and says what it has seen."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from torch.autograd.graph import Node
 
 from relight.attribution.incidents import IncidentBuilder, quoted
 from relight.incidents.advice import Advice, Need
+from relight.incidents.exceptions import message_of
 from relight.incidents.incident import Incident
 from relight.loop.tracker import LoopTracker
 from relight.replay.nan_trace import NanTrace
@@ -49,8 +51,14 @@ Watch = Callable[[Failure, Step, dict[str, Any]], Outcome]
 
 
 def watch_for(incident: Incident) -> Watch:
-    watches = {"non-finite": _nan_origin, "in-place-autograd": _write, "backward-twice": _used_graph}
-    return watches.get(incident.cause, _same_error)
+    watches = {"in-place-autograd": _write, "backward-twice": _used_graph}
+    return _nan_origin if is_about_nan(incident) else watches.get(incident.cause, _same_error)
+
+
+def is_about_nan(incident: Incident) -> bool:
+    """Return whether the gate has found a NaN, or an op has refused one as a probability."""
+    is_refused = incident.cause == "probability-out-of-range" and incident.op is not None and incident.value is None
+    return incident.cause == "non-finite" or is_refused
 
 
 def _same_error(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
@@ -61,8 +69,19 @@ def _same_error(failure: Failure, step: Step, variables: dict[str, Any]) -> Outc
     try:
         step()
     except Exception as error:
-        return Outcome(incident=failure.incident if signature(error) == signature(failure.error) else None)
+        if signature(error) == signature(failure.error):
+            return Outcome(incident=failure.incident)
+        return Outcome(passed=_is_later(error, failure.error))
     return Outcome(passed=True)
+
+
+def _is_later(error: BaseException, original: BaseException) -> bool:
+    """Return whether a function has got past the original error's line, as when it can no longer log after it."""
+    before = {frame.f_code: line for frame, line in traceback.walk_tb(original.__traceback__)}
+    moves = (
+        line - before[frame.f_code] for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code in before
+    )
+    return next(filter(None, moves), 0) > 0
 
 
 class _Found(BaseException):
@@ -94,14 +113,18 @@ def _nan_origin(failure: Failure, step: Step, variables: dict[str, Any]) -> Outc
     said = f"When the step was run again, {made.summary.replace('The ', 'the ', made.summary.startswith('The '))}"
     policies = [text for text in failure.incident.advice if isinstance(text, Advice) and text.need is Need.POLICY]
     incident = failure.incident.with_details(said, *filter(None, [quoted(origin.site.file, origin.site.line)]))
-    return Outcome(incident=replace(incident, op=made.op, module=made.module, advice=[*made.advice, *policies]))
+    incident = incident if incident.op else replace(incident, op=made.op, module=made.module)
+    return Outcome(incident=replace(incident, advice=[*made.advice, *policies]))
 
 
 def _write(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     with ExitStack() as undo:
         trace = WriteTrace().begin(undo)
         _same_error(failure, step, variables)
-    if not (saved := trace.overwritten) or not saved.write:
+    # The step may have ended before its backward pass. torch's message has the shape of the tensor.
+    alike = [saved for saved in trace.written if f" {list(saved.tensor.shape)}]" in message_of(failure.error)]
+    is_one_write = len({(saved.write.site.file, saved.write.site.line) for saved in alike if saved.write}) == 1
+    if not (saved := trace.overwritten or (alike[0] if is_one_write else None)) or not saved.write:
         return Outcome()
     return Outcome(incident=failure.builder.with_write(failure.incident, saved.tensor, saved.site, *saved.write))
 
