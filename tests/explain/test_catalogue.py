@@ -7,9 +7,10 @@ import pytest
 
 from relight.diagnose.logs.explain import explain_text
 from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error, recognize
+from relight.incidents.causes.guesses import RULES, Rule
 from relight.incidents.causes.phrases import normalize, phrases_of
 from relight.incidents.causes.schema import Confidence
-from support.logs import MESSAGES, PROGRESS, WORDINGS, traceback
+from support.logs import GUESSES, MESSAGES, PLAIN_BUGS, PROGRESS, WORDINGS, traceback
 
 
 def is_conditional(pattern):
@@ -49,6 +50,27 @@ def test_a_wording_is_found_where_it_counts(case):
     log, cause, certain = WORDINGS[case]
     found = explain_text(log)
     assert (found.cause, found.certain) == (cause, certain)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_is_needed_and_only_guesses(name, monkeypatch):
+    cause = RULES[name].cause or "exception"
+    found = explain_text(GUESSES[name])
+    assert (found.cause, found.certain) == (cause, False)
+    monkeypatch.setitem(RULES, name, Rule(None, r"(?!)"))
+    assert explain_text(GUESSES[name]).cause != cause
+
+
+@pytest.mark.parametrize("error", PLAIN_BUGS)
+def test_a_plain_bug_in_the_script_gets_no_cause(error):
+    assert explain_text(traceback(error)).cause == "exception"
+    assert recognize(error, [("train.py", "__init__")]) is None
+
+
+def test_a_guess_gives_a_live_error_advice_but_no_cause():
+    error = "RuntimeError: Unable to download the vocabulary"
+    assert recognize(error) == (CAUSES["download-failed"], False, list(CAUSES["download-failed"].advice))
+    assert cause_of_error(error).name == "exception"
 
 
 def test_the_manual_lists_every_cause():

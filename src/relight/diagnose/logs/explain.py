@@ -8,6 +8,7 @@ from typing import IO, Any
 from relight.diagnose.logs.collectives import CollectiveWait, disagreeing_waits
 from relight.diagnose.logs.findings import LogFinding, findings_in
 from relight.diagnose.logs.gpu_memory import read_figures
+from relight.diagnose.logs.lines import Line
 from relight.diagnose.logs.log import Log
 from relight.diagnose.logs.metrics import Trend, lasting_trend
 from relight.diagnose.logs.prefilter import prefilter
@@ -15,6 +16,7 @@ from relight.diagnose.logs.root_cause import rank_at_fault, root_of
 from relight.diagnose.logs.source import in_blocks, read_text
 from relight.diagnose.logs.tracebacks import Frame
 from relight.incidents.causes.catalogue import CAUSES
+from relight.incidents.causes.guesses import guess
 from relight.incidents.causes.schema import Confidence
 
 _QUOTED_CHARACTERS = 300
@@ -26,6 +28,7 @@ _LAUNCHER_GAVE_UP = (
     r"(?:[Ee]xited|terminated) with exit code [1-9]|exits with return code = -?[1-9]"
 )
 _FATAL_LINE = r"\W*(?:\S+: )?(?:(?i:fatal(?: error)?|error):(?! *[\d.]+%?(?:\s|,|$))|(?:ERROR|FATAL|CRITICAL)\b)"
+_GUESSED = "relight does not know this message: it guesses from the error's type, its words and where it was raised."
 _LATE_ERRORS = "The GPU reports errors late: unless CUDA_LAUNCH_BLOCKING=1 was set, an earlier line may be at fault."
 
 
@@ -92,6 +95,8 @@ def _of_root(root: LogFinding, findings: Sequence[LogFinding], log: Log) -> Expl
     notes, first_steps = read_figures(message) if root.cause.name == "gpu-out-of-memory" else ([], [])
     if root.pattern and root.pattern.note:
         notes.append(root.pattern.note)
+    elif not root.pattern and root.cause.name != "exception":
+        notes.append(_GUESSED)
     matched = (finding.pattern for finding in findings if finding.cause is root.cause and finding.pattern)
     if frame and root.cause.asynchronous and _came_from_gpu(root, log):
         notes.append(_LATE_ERRORS)
@@ -186,6 +191,19 @@ def _other_failures(root: LogFinding, findings: Sequence[LogFinding]) -> list[st
     return [f"{heading}: {'; '.join(titles)}." for heading, titles in listed.items() if titles]
 
 
+def _of_fatal_line(line: Line) -> Explanation | None:
+    """Guess the cause of an error that a program printed by itself, without an exception."""
+    level = re.match(_FATAL_LINE, line.body)
+    if (
+        not level
+        or re.search(_LAUNCHER_GAVE_UP, line.text)
+        or not (name := guess(f"Error: {line.body[level.end() :]}"))
+    ):
+        return None
+    advice = list(CAUSES[name].advice)
+    return Explanation(cause=name, evidence=[_quoted(line.text)], advice=advice, notes=[_GUESSED], line=line.number)
+
+
 def _without_cause(log: Log) -> Explanation:
     """Explain a log with no finding: a launcher may have given up, a traceback break off, or the figures be bad."""
     if not log.lines:
@@ -201,6 +219,8 @@ def _without_cause(log: Log) -> Explanation:
     if not signs:
         survived = any(raised.named for raised in log.raised)
         return Explanation(notes=["The log shows an exception, but the run went on."] if survived else [])
+    if guessed := next(filter(None, (_of_fatal_line(log.lines[index]) for index in signs)), None):
+        return guessed
     return Explanation(
         evidence=[_quoted(log.lines[index].text) for index in signs[:_MAX_QUOTED_FINDINGS]],
         advice=[

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from relight.diagnose.logs.log import Log
 from relight.diagnose.logs.tracebacks import ParsedException
 from relight.incidents.causes.catalogue import CAUSES, all_phrases
+from relight.incidents.causes.guesses import guess
 from relight.incidents.causes.schema import Cause, Confidence, Pattern
 
 _MAX_AT_EACH_END = 100  # matches of one phrase; a kernel prints its assert once for each thread
@@ -35,7 +36,7 @@ class LogFinding:
     index: int  # of the line where it begins
     last: int  # and where it ends
     column: int = 0
-    pattern: Pattern | None = None  # None for an exception that is not in the catalogue
+    pattern: Pattern | None = None  # None for an exception with no known wording, whose cause is at best a guess
     raised: ParsedException | None = None
     warning: bool = False
     outlived: bool = False  # training went on after it
@@ -108,8 +109,9 @@ def _unknown_exceptions(log: Log, known: set[int]) -> Iterator[LogFinding]:
     for raised in log.raised:
         text = log.lines[raised.index].body
         if raised.named and not (raised.index in known or raised.harmless or re.search(_WRAPPERS, text)):
+            frames = [(frame.file, frame.function) for frame in raised.frames]
             yield LogFinding(
-                cause=CAUSES["exception"],
+                cause=CAUSES[guess(log.message_of(raised), frames, log.source_of(raised)) or "exception"],
                 confidence=Confidence.WEAK if raised.superseded else Confidence.LIKELY,
                 index=raised.index,
                 last=raised.index,

@@ -21,11 +21,12 @@ _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _PREFIX = (
     r"(?:[ \t]{0,4}(?:"
     # [rank0]:, [1,0]<stderr>:, a time or a level, but not a frame that Colab has made into a link
-    r"\[(?!Errno|WinError)[^\[\]]{0,70}\](?!\(https?:)(?:<std\w+>)?:?"
+    r"\[(?!Errno|WinError)[^\[\]]{0,70}\](?!\((?:https?|file|vscode[\w-]*):)(?:<std\w+>)?:?"
     r"|\([\w .]{0,60}pid=[^()]{0,60}\)"  # Ray, vLLM
     rf"|(?:[A-Z]{{4,8}} |[IWEF])\d\d-?\d\d {_CLOCK} [^\]]{{0,100}}\]"  # glog and its like
     rf"|(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{{2}} [ \d]\d )?{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?:?"
-    r"|(?=[\w.-]{0,60}\d)[\w.-]{1,60}(?::(?= |$)| +\|(?= ))"  # srun --label, pdsh, docker compose
+    # srun --label, pdsh and docker compose, but not cv2.error:
+    r"|(?=[\w.-]{0,60}\d)[\w.-]{1,60}(?:(?<![Ee]rror)(?<!Exception):(?= |$)| +\|(?= ))"
     r"|[\w.-]{1,60} {2,}\|(?= |$)|[\w.-]{1,60} [\w./-]{1,60}\[\d{1,8}\]:"  # docker compose, journald
     r"|\{\w{1,60}\.py:\d{1,6}\} [A-Z]{4,8} -"  # Airflow
     r"|std(?:err|out)(?::| [FP]\b)|[>│┃|]"

@@ -70,6 +70,20 @@ class Log:
                 return self._named.get(above)
         return None
 
+    def message_of(self, raised: ParsedException) -> str:
+        """Return "TypeName: message". A message that ends in a colon goes on in the next lines."""
+        first = self.lines[raised.index].body
+        below = range(raised.index + 1, min(raised.index + _MESSAGE_LINES, len(self.lines)))
+        rest = [self.lines[index].body for index in below if self.raised_at(index) is raised]
+        return " ".join([first, *rest]) if first.rstrip().endswith(":") else first
+
+    def source_of(self, raised: ParsedException) -> str:
+        """Return the code that raised an exception. Where pasting has lost frames or indents, it is the line above."""
+        if raised.frames and raised.frames[-1].source:
+            return raised.frames[-1].source
+        above = (line.body.strip(" ^~") for line in reversed(self.around(raised.index, 2, -1)))
+        return next(filter(None, above), "")
+
     def goes_on_after(self, index: int) -> bool:
         """Return whether the rank that printed this line made progress later."""
         rank = self.lines[index].rank

@@ -10,11 +10,13 @@ from relight.diagnose.logs.log import Log
 
 _NUMBER = r"""['"]?\s{0,3}[:= ]\s{0,8}['"]?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))\b(?![/.]\d)"""
 _NAMES = {
-    "loss": r"(?<![\w/])(?:train(?:ing)?[_/])?(?<!val )(?<!eval )(?<!test )loss",
+    "loss": r"(?<![\w/])(?:(?:train(?:ing)?|av[gr]|total)[_/])?(?<!val )(?<!eval )(?<!test )loss",
     "norm": r"grad(?:ient)?[_ ]?norm",
     "rate": r"\b(?:lr|learning[_ ]rate)",
 }
 _MIN_READINGS = 5  # Fewer may be chance, such as a scaler's first overflows.
+_MIN_LOSSES_NOT_FINITE = 3
+_YOLO_ROW = r"^\s*\d+/\d+ +[\d.]+g +(?=\S+ +\S+ +\S+ )"  # epoch and memory; the losses follow, without names
 _BLOWN_UP = 3  # times the best level of the loss
 
 
@@ -54,7 +56,8 @@ def lasting_trend(log: Log) -> Trend | None:
         start = next((index + 1 for index in reversed(range(len(readings))) if not holds(readings[index])), 0)
         # A figure that is printed with few digits may only round to 0 towards the end of a run.
         rounded = cause != "non-finite" and start and _fades(readings[start - 1], cause)
-        if len(readings) - start >= _MIN_READINGS and not rounded:
+        needed = _MIN_READINGS if math.isfinite(readings[-1].loss if readings else 0) else _MIN_LOSSES_NOT_FINITE
+        if len(readings) - start >= needed and not rounded:
             return Trend(cause, readings[start:], f"{what} from the first of these lines to the last.")
     return None
 
@@ -77,7 +80,7 @@ def _ceiling(readings: Sequence[Reading]) -> float:
 def _readings(log: Log) -> list[Reading]:
     readings = []
     for index, line in enumerate(log.lines):
-        text = line.body.lower()
+        text = re.sub(_YOLO_ROW, "loss ", line.body.lower())
         if "loss" in text and index not in log.code:
             loss, norm, rate = (
                 float(match[1]) if (match := re.search(name + _NUMBER, text)) else None for name in _NAMES.values()

@@ -16,7 +16,7 @@ _LAUNCHER_RANK = r"failed \(exitcode: *-?\d+\) local_rank: (\d{1,6})|\b[Pp]roces
 def root_of(findings: Sequence[LogFinding], log: Log) -> LogFinding:
     """Return the strongest finding that no other explains; among equals, the earliest."""
     firm = [finding for finding in findings if finding.confidence is not Confidence.WEAK]
-    shown = {finding.cause.name for finding in firm if not finding.outlived}
+    shown = {finding.cause.name for finding in firm if finding.pattern and not finding.outlived}
     root = _first([finding for finding in findings if shown.isdisjoint(finding.cause.follows)] or findings, log)
     # Any exception still outweighs the ranks that waited for it, and a warning about something else.
     errors = [finding for finding in firm if finding.raised and not finding.cause.secondary]

@@ -11,14 +11,15 @@ from relight.diagnose.logs.lines import Line
 _FRAME = r'File ["“]([^"”]{1,300})["”], line (\d{1,7})'
 _NUMBERED_FRAME = (  # its source follows as numbered lines
     r"^[\s`\[]*(?:Cell|Input) (In ?\[\d*\])(?:, \[?line (\d{1,7}))?"
-    r"|^[\s`\[]*(?:File )?(<ipython-input-[\w-]+>|[\w~./\\:@+-]{1,300}\.py)(?::(\d{1,7}))?(?:\]\(\S*\))?,? in \S"
+    r"|^[\s`\[]*(?:File \[?)?(<ipython-input-[\w-]+>|[\w~./\\:@+-]{1,300}\.py)(?::(\d{1,7}))?"
+    r"(?:\]\(\S*\))?,? in \S"
 )
-_NUMBERED_SOURCE = r"\s*(-+>|❱)?\s*(\d{1,7})(?: |$)[│ ]*(.*)"
+_NUMBERED_SOURCE = r"\s*(-+>|❱)?\s*\[?(\d{1,7})(?:\]\(\S*\))?(?: |$)[│ ]*(.*)"  # editors make the number a link
 _CODE = r"""\s*(?:raise [\w.]+\(|warnings\.warn\(|(?:el)?if .*\bin (?:str\()?\w+\)?:$|except\b.*:$|print\(f?["'])"""
 _ERROR = (
     r"[\s`*\"']*(?:E\s+)?(?:\w+\.)*\w*(?:[a-z]Error|[A-Z]Error|Exception)(?:\(\w+\))?"
     r"(?::(?! *-?\d+\.\d+\b(?!\.))|\s*$)"  # "MeanSquaredError: 0.12" is a metric
-    r"|\s*what\(\): "
+    r"|\s*(?:what\(\)|cv2\.error): "
 )
 _ANY_NAME = r"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: |$)"
 _CHAIN = r"During handling of the above exception|The above exception was the direct cause"
@@ -37,6 +38,7 @@ class Frame:
     file: str
     line: int | None
     source: str | None = None
+    function: str = field(default="", compare=False)
 
 
 @dataclass(kw_only=True)
@@ -100,11 +102,12 @@ class _RankParser:
             opened.in_notebook = re.match(r"\s*\w+ {2,}Traceback", body) is not None
             opened.harmless |= re.search(_GLOG_WARNING, line.text) is not None
         elif frame := re.search(_FRAME, body):
-            self._add_frame(index, Frame(frame[1], int(frame[2])), numbered=False)
+            self._add_frame(index, Frame(frame[1], int(frame[2]), function=_function(body)), numbered=False)
             self._frame_indent = _indent(body)
         elif frame := re.match(_NUMBERED_FRAME, body):
             number = frame[2] or frame[4]
-            self._add_frame(index, Frame(frame[1] or frame[3], int(number) if number else None), numbered=True)
+            place = Frame(frame[1] or frame[3], int(number) if number else None, function=_function(body))
+            self._add_frame(index, place, numbered=True)
         else:
             self._read_other(index, body)
 
@@ -112,7 +115,7 @@ class _RankParser:
         frames = self._open.frames if self._open else []
         if frames and self._numbered and (source := re.match(_NUMBERED_SOURCE, body)):
             if source[1]:
-                frames[-1] = Frame(frames[-1].file, int(source[2]), source[3].strip(" │"))
+                frames[-1] = replace(frames[-1], line=int(source[2]), source=source[3].strip(" │"))
             self._found.code.add(index)
             self._gap = 0
         elif re.match(_ERROR, body) or (frames and self._gap <= 2 and re.match(_ANY_NAME, body)):
@@ -145,6 +148,11 @@ class _RankParser:
             self._chained_to.superseded = True
             raised.harmless |= self._chained_to.harmless
         self._open, self._last, self._chained_to = None, raised, None
+
+
+def _function(body: str) -> str:
+    match = re.search(r" in (?:\w+\.)*(\w+)", body)
+    return match[1] if match else ""
 
 
 def _indent(body: str) -> int:

@@ -21,6 +21,7 @@ from relight.incidents.causes import (
     values,
     versions,
 )
+from relight.incidents.causes.guesses import guess
 from relight.incidents.causes.phrases import Phrase, normalize
 from relight.incidents.causes.schema import Cause, Confidence, Pattern
 
@@ -83,7 +84,8 @@ def recognize(text: str, frames: Sequence[tuple[str, str]] = ()) -> Recognition 
     causes = sure or [cause for cause, _ in found]
     root = next((cause for cause in causes if not any(other.name in cause.follows for other in causes)), None)
     if root is None:
-        return None
+        name = guess(text, frames)
+        return Recognition(CAUSES[name], False, list(CAUSES[name].advice)) if name else None
     return Recognition(root, bool(sure), root.advice_for(pattern for cause, pattern in found if cause is root))
 
 

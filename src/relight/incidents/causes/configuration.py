@@ -53,7 +53,8 @@ ROWS = (
                 advice="Attach an adapter such as LoRA, or load the model without quantization.",
             ),
             sure(
-                "Target module{|s} ...{not found in the base model|is not supported. Currently, only}",
+                "Target module{|s} ...not found in the base model",
+                "is not supported. Currently, only {|the following modules are supported:} `torch.nn.Linear`",
                 "Please specify `target_modules`",
                 "Could not find the transformer layer class",
                 advice="Take the names from print(model); for LoRA, target_modules='all-linear' fits most models.",
@@ -103,14 +104,8 @@ ROWS = (
                 advice="The data has tokens that the base model was never trained on: start from the instruct model, "
                 "or add embed_tokens and lm_head to target_modules.",
             ),
-            likely(
-                "{are|is} mutually exclusive",
-                "is not in the * registry",
-                "Unrecognized configuration class ...for this kind of AutoModel",
-                "does not support gradient checkpointing",
-                "`trust_remote_code=True`",
-                raised=True,
-            ),
+            likely("`trust_remote_code=True`", "Tried to step # times. The specified number", raised=True),
+            likely("is not in struct full_key"),
         ),
         advice=("Correct the option that the message names; check it against the installed release's documentation.",),
         follows=("version-conflict",),

@@ -5,6 +5,7 @@ from relight.incidents.causes.schema import Cause, likely, sure
 
 _IN_DATASET = "in __getitem__|_utils/fetch.py|DataLoader worker process|_map_single|_generate_tables|webdataset"
 _FOR_WORKERS = "ForkingPickler|reduction.py|popen_spawn|popen_forkserver|multiprocess|dataloader.py|cloudpickle"
+_IMREAD = "cv2.imread returns None for a file that is damaged or missing."
 _MEDIA = "{image|video|audio|multimodal}"
 
 ROWS = (
@@ -49,11 +50,11 @@ ROWS = (
                 raised=True,
                 near=_IN_DATASET,
             ),
+            likely("!{_src|ssize}.empty() in function", note=_IMREAD),
             likely(
-                "!{_src|ssize}.empty() in function",
                 "'NoneType' object has no attribute '{shape|astype}'",
                 near=_IN_DATASET + "|imread|cvtColor",
-                note="cv2.imread returns None for a file that is damaged or missing.",
+                note=_IMREAD,
             ),
             likely(
                 "{file containing pickled data when allow_pickle=False|This file contains pickled (object) data}",
@@ -212,9 +213,10 @@ ROWS = (
                 "no default __reduce__ due to non-trivial __cinit__",
                 raised=True,
                 near=_FOR_WORKERS,
-                unless="torch.load",
+                unless="torch.load|ultralytics",
             ),
             likely("Can't {pickle|get} local object", "Can't pickle <function <lambda>", raised=True),
+            likely("{cannot|can't} pickle '*' object"),
         ),
         advice=(
             "Workers that are spawned get their objects by pickle: replace lambdas and local functions or classes with "

@@ -99,7 +99,7 @@ ROWS = (
         title="no permission for a file",
         patterns=(
             likely(
-                "PermissionError: [{Errno 13|WinError 5|WinError 32}]",
+                "PermissionError: [{Errno 1|WinError 5|WinError 32}]",
                 "OSError: [Errno 30] Read-only file system",
                 "Permission denied (os error 13)",
             ),

@@ -29,6 +29,7 @@ ROWS = (
                 advice="On an AMD GPU that the build leaves out, HSA_OVERRIDE_GFX_VERSION (10.3.0 for RDNA 2, 11.0.0 "
                 "for RDNA 3) may let it use the kernels of a close relative.",
             ),
+            likely("THCudaCheck FAIL", line=r"error=(48|98|209)\b"),
             likely("rocBLAS error: Cannot read ...TensileLibrary", note="rocBLAS has no kernels for this GPU."),
             sure(
                 "is not compatible with the current PyTorch installation",
@@ -123,7 +124,7 @@ ROWS = (
                 "couldn't communicate with the NVIDIA driver",
                 "{cudaErrorNoDevice|hipErrorNoDevice|cuda runtime error (38)|cuda runtime error (100)}",
                 "only supported with GPUs, no GPUs found",
-                "No supported gpu backend found",
+                "{No supported gpu backend found|CUDAAccelerator can not run on your system}",
                 "You requested {GPUs|gpu}...But your machine only has: []",
                 "on a CUDA device but torch.cuda.is_available() is False",
                 "could not select device driver",
@@ -224,6 +225,11 @@ ROWS = (
                 line=r"from .torch\b",
                 near="torchvision/__init__.py|torchaudio/__init__.py|torchtext/__init__.py",
                 note="A companion package asks for a name that this release of torch does not have.",
+            ),
+            likely(
+                "{Not compiled with GPU support|implementation for device cuda:# not found}",
+                raised=True,
+                advice="An extension was built without CUDA: build it again where nvcc and a GPU are present.",
             ),
             likely(
                 "OMP: Error #: Initializing libiomp5",

@@ -128,7 +128,7 @@ ROWS = (
                 "due to a collective timeout",
             ),
             likely(
-                "from c10d key-value store by key ...{Socket Timeout|wait timeout}",
+                "via c10d key-value store by key ...{Socket Timeout|wait timeout}",
                 "RuntimeError: {Socket Timeout|Operation timed out}",
                 note="A rank waited for another that never came to their first collective.",
             ),
@@ -157,6 +157,7 @@ ROWS = (
                 "Socket unexpectedly closed",
                 "remote process exited or there was a network error",
                 "ncclRemoteError",
+                "reached monitoredBarrier, but received errors while waiting",
                 "{Call to recv|Call to send|Read error|writev} ..." + _DISCONNECTED,
             ),
             sure(

@@ -84,6 +84,7 @@ ROWS = (
                 "Some modules are dispatched on the CPU or the disk",
                 advice="The quantized weights alone do not fit: free the GPU, or use a smaller model or more GPUs.",
             ),
+            likely("OutOfMemoryError Traceback", note="The notebook's output breaks off before the message."),
             likely(
                 "NVML_SUCCESS == r INTERNAL ASSERT FAILED at ...CUDACachingAllocator",
                 "RuntimeError: Invalid buffer size: #",

@@ -13,7 +13,12 @@ from relight.incidents.causes.phrases import Phrase, normalize, phrases_of
 _NEAR = (2500, 600)
 _UNLESS = (200, 60)
 
-IN_LIBRARY = r"-packages[/\\]|unsloth_compiled_cache|transformers_modules"  # for `raised_in`
+# For `raised_in`. Training frameworks are often run from a clone, and not installed.
+IN_LIBRARY = (
+    r"-packages[/\\]|unsloth_compiled_cache|transformers_modules|(?:^|[/\\])(?:transformers|trl|peft|diffusers|"
+    r"deepspeed|llamafactory|axolotl|swift|verl|megatron|nemo|torchtitan|torchtune|nnunetv2|ultralytics|detectron2|"
+    r"mm(?:cv|engine|det|det3d|seg))[/\\](?!examples|scripts|recipes?|tools|projects)"
+)
 # These frames only pass a call on, so the one before them made it.
 _RELAYS = r"torch[/\\](?:nn[/\\](?:modules[/\\]module|parallel)|utils[/\\]_contextlib|amp[/\\]|_dynamo[/\\]eval_frame)"
 
@@ -49,13 +54,14 @@ class Pattern:
         """Return whether a match meets the conditions. It begins on `line`, below a traceback through `files`."""
         return (
             (not self.line or re.search(self.line, line, re.MULTILINE) is not None)
-            and (not self.raised_in or re.search(self.raised_in, _innermost(files)) is not None)
+            and (not self.raised_in or re.search(self.raised_in, innermost(files)) is not None)
             and (not self.near or _beside(match, self.near, *_NEAR))
             and not (self.unless and _beside(match, self.unless, *_UNLESS))
         )
 
 
-def _innermost(files: Sequence[str]) -> str:
+def innermost(files: Sequence[str]) -> str:
+    """Return the last of a traceback's files that did more than pass a call on."""
     return next((file for file in reversed(files) if not re.search(_RELAYS, file)), "")
 
 

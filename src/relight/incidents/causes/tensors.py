@@ -124,7 +124,6 @@ ROWS = (
                 "Padding length should be less than or equal to two times the input dimension",
                 note="A tensor has fewer dimensions than the code expects.",
             ),
-            likely("must have shape (", raised=True),  # FlashAttention, Mamba and the kernels that copy their check
         ),
         advice=("Print the shape of each operand at that line, and compare it with what the layer was built for.",),
         follows=("image-tokens-truncated", "sharded-parameter"),

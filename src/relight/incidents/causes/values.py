@@ -29,6 +29,7 @@ ROWS = (
                 "nll_loss{|2d}_{forward|backward}_*kernel...{Assertion|thread: [#}",
                 note="The assert is in the kernel of the loss, which checks only the labels.",
             ),
+            weak("Label class # exceeds", in_warnings=True, note="The images with such labels were left out."),
         ),
         advice=(
             "Labels must run from 0 to the number of classes less one, or equal the loss's ignore_index.",

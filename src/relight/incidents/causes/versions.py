@@ -6,7 +6,8 @@ _LIBRARIES = (
     r"torch\w*|transformers|tokenizers|accelerate|peft|trl|datasets|diffusers|huggingface_hub|deepspeed|bitsandbytes|"
     r"vllm|sglang|unsloth\w*|(?:pytorch_)?lightning|timm|numpy|scipy|sklearn|pandas|pyarrow|PIL|cv2|keras|tensorflow|"
     r"triton|flash_attn|xformers|megatron|transformer_engine|mm(?:cv|engine|det|seg)|pydantic|librosa|albumentations|"
-    r"wandb|ray|jax|gym\w*|google\.protobuf|distutils|collections|pkgutil|inspect"
+    r"axolotl|verl|nemo|torchao|liger_kernel|wandb|ray|jax|gym\w*|google\.protobuf|"
+    r"distutils|collections|pkgutil|inspect"
 )
 _LIBRARY_CALLS = (
     r"\w*(?:Trainer|TrainingArguments)|(?:SFT|DPO|GRPO|PPO|KTO|ORPO|Reward|Lora|Peft)Config|Accelerator|"
@@ -72,6 +73,7 @@ ROWS = (
                 note="The package is installed, but this release of it has no such module.",
             ),
             likely(
+                "cannot import name '*' from",
                 "ImportError: cannot import name",
                 line=rf"-packages|[/\\]lib[/\\]python|from .(?:{_LIBRARIES})\b",
                 unless="partially initialized",
@@ -98,11 +100,6 @@ ROWS = (
                 note=_CHANGED,
             ),
             likely(
-                "object has no attribute",
-                line=r"AttributeError: .(?:Dynamic|Hybrid|Static|EncoderDecoder)Cache\b",
-                note="The model's code was written for another release of transformers.",
-            ),
-            likely(
                 "{requires|require|upgrade|update|must be|at least|not supported|only supported|too old|incompatible}",
                 line=rf"(?:Error|Exception): .*(?i:\b(?:{_LIBRARIES}|pytorch|python|jinja2|flash.attn)\b)"
                 r"[^.]{0,40}(?:(?:[<>=]=|[<>]|at least|version) ?v?\d+\.\d|\d\.[\d.]+ or (?:higher|later|newer))",
@@ -113,7 +110,6 @@ ROWS = (
             likely("KeyError:", raised_in=r"auto[/\\]configuration_auto", note="transformers is older than the model."),
             likely(
                 "{Direct module loading failed for|Please file a bug report! Error patching}",
-                "requires the latest version of",
                 "is already used by a Transformers config, pick another name",
                 "Tokenizer class * does not exist or is not currently imported",
                 "Could not import module '*...Are this object's requirements defined correctly",
@@ -121,6 +117,7 @@ ROWS = (
                 "unsupported operand type(s) for |: 'type' and",
                 "TypeError: 'type' object is not subscriptable",
                 "requires a different Python",
+                "{requires the return_complex parameter|invalid index of a 0-dim tensor}",
                 "No matching distribution found for",
                 "No solution found when resolving",
             ),
@@ -163,15 +160,11 @@ ROWS = (
                 advice="This is a compiled extension: build its package again, with nvcc present, against this torch.",
             ),
             likely(
-                "{ModuleNotFoundError|ImportError}: No module named",
+                "{ModuleNotFoundError|ImportError|python|python#|python.exe}: No module named",
                 note="If the module is the project's own, the working directory or PYTHONPATH is wrong instead.",
             ),
-            likely(
-                "{pip install|is not installed|Please install|to be installed|needs to be installed}",
-                line=r"(?:Import|ModuleNotFound|Runtime|Value|Assertion)Error: ",
-            ),
+            likely("No such file or directory: '{ffmpeg|ffprobe|sox|espeak|pdsh|git}'", line=r"directory: .\w+.\W*$"),
             likely(_LAZY_IMPORT + " No module named", line=r"No module named .\w+\W*$", raised=True),
-            likely("PEFT backend is required for", raised=True, advice="Install peft, or upgrade it and transformers."),
             likely(
                 "NameError: name '*' is not defined",
                 raised_in=IN_LIBRARY,
