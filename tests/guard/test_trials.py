@@ -292,16 +292,19 @@ def test_the_trials_leave_no_trace(project):
     assert not list(project.path.glob("*-4"))
 
 
-def test_a_trial_that_never_ends_is_given_up(protect, monkeypatch):
+@pytest.mark.parametrize(("blocking", "limit"), [(True, "_IDLE_LIMIT_S"), (False, "_TIME_LIMIT_S")])
+def test_a_trial_that_never_ends_is_given_up(blocking, limit, protect, monkeypatch):
     def train(model, optimizer):
         lock = threading.Lock()
         for x in padded():
-            lock.acquire()
-            model(x).sum().backward()
+            while not lock.acquire(blocking):
+                pass
+            model(x * 2).sum().backward()
             lock.release()
             optimizer.step()
 
-    monkeypatch.setattr(search, "_TIME_LIMIT_S", 0.5)
+    monkeypatch.setattr(search, "_TIME_LIMIT_S", math.inf)
+    monkeypatch.setattr(search, limit, 0.2)
     assert trained(protect, train, Positions(1, 1)).samples == list(range(16, 24))
 
 

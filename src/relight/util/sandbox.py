@@ -60,8 +60,11 @@ def in_sandbox(work: Callable[[], Iterable[Result]], limit_s: float) -> Result |
     return in_fork(isolated, limit_s)
 
 
-def in_fork(work: Callable[[], Iterable[Result]], limit_s: float = math.inf) -> Result | None:
-    """Do as `in_sandbox` inside one, so that each piece of work starts from the same state."""
+def in_fork(work: Callable[[], Iterable[Result]], limit_s: float = math.inf, idle_s: float = math.inf) -> Result | None:
+    """Do as `in_sandbox` inside one, so that each piece of work starts from the same state.
+
+    It is also given up once it has slept for `idle_s`.
+    """
     reader, writer = os.pipe()
     parent, was_forking, _thread.is_forking = os.getpid(), is_sandbox(), True
     with ExitStack() as cleanup:
@@ -76,7 +79,7 @@ def in_fork(work: Callable[[], Iterable[Result]], limit_s: float = math.inf) -> 
             _thread.is_forking = was_forking
             os.close(writer)
         cleanup.callback(_end, child)
-        answers = _read(reader, child, time.monotonic() + limit_s)
+        answers = _read(reader, child, time.monotonic() + limit_s, idle_s)
     last = None
     with suppress(EOFError, pickle.UnpicklingError), io.BytesIO(answers) as stream:
         while True:
@@ -102,18 +105,24 @@ def _answer(work: Callable[[], Iterable[object]], writer: int, parent: int) -> N
         os._exit(0)
 
 
-def _read(reader: int, child: int, deadline: float) -> bytes:
-    poller, received = select.poll(), b""
+def _read(reader: int, child: int, deadline: float, idle_s: float) -> bytes:
+    poller, received, slept_s = select.poll(), b"", 0.0
     poller.register(reader, select.POLLIN)
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and slept_s < idle_s:
         if not poller.poll(_POLL_S * 1000):
-            with suppress(OSError):  # The watchdog takes reading for a sign of work, and this wait is no hang.
-                Path(f"/proc/{child}/stat").read_bytes()
+            # The watchdog takes this reading for a sign of work, and so the wait for no hang.
+            slept_s = slept_s + _POLL_S if _sleeps(child) else 0.0
         elif chunk := os.read(reader, _CHUNK_BYTES):
             received += chunk
         else:
             break
     return received
+
+
+def _sleeps(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"S"
+    return False
 
 
 def _end(child: int) -> None:

@@ -39,6 +39,7 @@ from relight.util.sandbox import cut_off, in_fork, in_sandbox
 Trial = Callable[[list[int]], Outcome]  # tries a batch of these rows
 
 _TIME_LIMIT_S = 15.0
+_IDLE_LIMIT_S = 1.0  # A step that sleeps waits for a thread or a rank that the fork does not have.
 _MAX_DIFFERENCES_TRIED = 4
 _GUARDED = ("index-out-of-range", "label-out-of-range", "probability-out-of-range")
 _OF_THE_GRAPH = ("in-place-autograd", "backward-twice")
@@ -97,10 +98,6 @@ def _left_to_replay(incident: Incident) -> Incident:
     return incident
 
 
-def _once(work: Callable[[], Outcome]) -> Outcome:
-    return in_fork(lambda: [work()]) or Outcome()
-
-
 # A failure in the step
 
 
@@ -130,7 +127,7 @@ def _search_step(failure: Failure, batch: Batch | None, random_state: Tensor | N
 def _can_run_backward() -> bool:
     """Return whether autograd works in this fork. It refuses once it has started a thread for any accelerator."""
     with suppress(RuntimeError), torch.enable_grad():
-        torch.ones((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
+        torch.ones((), requires_grad=True).backward()
         return True
     return False
 
@@ -150,7 +147,7 @@ def _try_step(failure: Failure, code: StepCode, source: BatchSource, rows: list[
         wrap(ExitStack(), Patch.NEXT_BATCH, lambda *_: data)  # The step's code may fetch its batch itself.
         return watch_for(failure.incident)(failure, lambda: code.run(data), code.variables)
 
-    return _once(work)
+    return in_fork(lambda: [work()], idle_s=_IDLE_LIMIT_S) or Outcome()
 
 
 # A failure in the loader
@@ -207,7 +204,7 @@ def _try_loading(failure: Failure, source: BatchSource, rows: list[int]) -> Outc
             return Outcome(incident=incident)
         return Outcome(passed=True)
 
-    return _once(work)
+    return in_fork(lambda: [work()]) or Outcome()
 
 
 @contextmanager
