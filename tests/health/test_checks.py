@@ -41,6 +41,15 @@ def train(model=None, parameters=None, *, steps=40, rate=1e-3, clear=None, befor
         optimizer.step()
 
 
+class OwnDropout(nn.Linear):
+    def forward(self, x):
+        return F.dropout(super().forward(x), training=self.training)
+
+
+def evaluates_once(step, model, _):
+    model.train(step < 20)
+
+
 def with_unused_head():
     model = Net()
     model.pooler = nn.Linear(4, 4)
@@ -168,7 +177,12 @@ BUGS = {
     "eval() stays": (
         "left-in-eval-mode",
         "Dropout",
-        lambda: train(before=lambda step, model, _: model.train(step < 20)),
+        lambda: train(before=evaluates_once),
+    ),
+    "eval() stays, without a Dropout": (
+        "left-in-eval-mode",
+        "OwnDropout",
+        lambda: train(nn.Sequential(OwnDropout(8, 4)), before=evaluates_once),
     ),
     "a Generator": (
         "same-randomness-in-workers",
@@ -268,23 +282,34 @@ def test_an_unknown_check_is_refused(project):
     assert "RELIGHT_CHECKS_OFF names leaks. It takes all, or some of: divergence, memory-leak" in result.stderr
 
 
+REPLICAS = {
+    "healthy": ("DDP(model)", "", "trained(x)", None),
+    "past the wrapper": ("DDP(model)", "", "model(x)", "model.module"),
+    "beside the wrapper": ("DDP(model)", "scale", "trained(x) * scale", "wrap them"),
+    "no wrapper": ("model", "", "model(x)", "wrap them"),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("called", "causes"), [("parallel", []), ("parallel.module", ["replicas-drifted"])])
-def test_replicas(called, causes, project):
+@pytest.mark.parametrize("name", REPLICAS)
+def test_replicas(name, project):
+    trained, extra, output, words = REPLICAS[name]
     script = project.write(f"""
         import torch, torch.distributed as dist
+        from torch.nn.parallel import DistributedDataParallel as DDP
         dist.init_process_group("gloo")
-        torch.manual_seed(dist.get_rank())
-        parallel = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4)))
-        optimizer = torch.optim.SGD(parallel.parameters(), lr=0.01)
-        for step in range(40):
+        torch.manual_seed(0)
+        model, scale = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.ones((), requires_grad=True)
+        trained, data = {trained}, torch.randn(640, 4)
+        optimizer = torch.optim.SGD([*model.parameters(), {extra}], lr=0.01)
+        for x in torch.utils.data.DataLoader(data, 8, sampler=torch.utils.data.DistributedSampler(data)):
             optimizer.zero_grad()
-            {called}(torch.randn(8, 4)).square().mean().backward()
+            ({output}).square().mean().backward()
             optimizer.step()
             dist.barrier()
         dist.destroy_process_group()
     """)
     result = project.relight("run", "--nproc=2", script, env=ON_LOOPBACK)
-    report = project.report()
+    report, causes = project.report(), ["replicas-drifted"] * bool(words)
     assert ([each["cause"] for each in report["incidents"]], report["notes"]) == (causes, []), result.stderr
-    assert result.stderr.count("model.module") == len(causes)
+    assert result.stderr.count(words or "relight:") == len(causes)

@@ -18,6 +18,10 @@ def has_dense_gradient(weight: Tensor) -> bool:
     return is_dense(weight) and weight.grad is not None and is_dense(weight.grad)
 
 
+def elements_in(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
 def sample_of(tensor: Tensor, count: int) -> Tensor:
     """Return a copy of about `count` elements that are spread over the tensor. It makes no large temporary."""
     values = tensor.detach()

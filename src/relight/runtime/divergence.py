@@ -177,6 +177,8 @@ class DivergenceWatch(LoopListener, DivergenceHooks):
     @may_sync
     def _act(self) -> None:
         self._loop.settle()
+        if not self._is_to_act:  # That verdict has shown the loss to be back.
+            return
         self._is_to_act = False
         if self.policy == "warn":
             self._warn()
@@ -241,7 +243,9 @@ class DivergenceWatch(LoopListener, DivergenceHooks):
                     self._is_to_act = False
                     self._detector.add(self._loop.step, Reading(math.inf))
                     self._warn()
-                if good := self._keep(together=self._is_together and incident.cause == "non-finite"):
+                # Only the gate's verdict on an update stops every rank here.
+                stops_all = self._is_together and incident.cause == "non-finite" and incident.phase != "optimizer"
+                if good := self._keep(together=stops_all):
                     self._earlier.give_up_later(good)
                 traced = replace(incident, details=[], samples=None, samples_exact=None)
                 traced = traced.with_details(

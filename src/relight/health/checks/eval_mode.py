@@ -1,5 +1,6 @@
 """The check for a module that is trained in eval mode."""
 
+import inspect
 from collections.abc import Iterator
 
 from torch import nn
@@ -63,5 +64,12 @@ def _is_training(module: nn.Module) -> bool:
 
 def _switched_off_in(module: nn.Module) -> list[str]:
     """Return the types of the layers that act differently in eval mode."""
-    layers = ((type(each).__name__, module_compat.attributes_of(each)) for each in modules_in(module))
-    return [kind for kind, has in layers if has.get("track_running_stats") or ("Dropout" in kind and has.get("p"))]
+    return [type(each).__name__ for each in modules_in(module) if _depends_on_mode(each)]
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    kind, attributes = type(layer), module_compat.attributes_of(layer)
+    if attributes.get("track_running_stats") or ("Dropout" in kind.__name__ and attributes.get("p")):
+        return True
+    code = getattr(inspect.getattr_static(kind, "forward", None), "__code__", None)
+    return not kind.__module__.startswith("torch.") and code is not None and "training" in code.co_names

@@ -6,17 +6,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.health.checks.base import Check, Finding, Observed
-from relight.health.sampling import has_dense_gradient, is_dense, norms_of
+from relight.health.sampling import elements_in, has_dense_gradient, is_dense, norms_of
 from relight.torch_utils import compat
 from relight.torch_utils.modules import distinct, parameters_in, parameters_of
 from relight.util.format import listed
 
 _INSPECTIONS_WITHOUT_GRADIENT = 4
 _STEPS_WITHOUT_SIGNAL = 16
-
-
-def _elements(parameters: list[Tensor]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
 
 
 class NotInOptimizer(Check):
@@ -59,7 +55,7 @@ class NotInOptimizer(Check):
             summary=f"The parameters of {listed(names)} get gradients, but are in no optimizer, and so never change.",
             cure="Give them to the optimizer, and make that after the model is complete. If they are meant to stay as "
             "they are, requires_grad_(False) saves their time and memory.",
-            is_bug=not trained or _elements(left_out) < _elements(trained) / 2,
+            is_bug=not trained or elements_in(left_out) < elements_in(trained) / 2,
             module=names[0],
         )
 

@@ -81,7 +81,7 @@ class SameOrder(Check):
         if (trained := _trained_batch(self.observed.loop)) is None or trained[0].updates > 1:
             return
         batch, iterator = trained
-        sampler = getattr(outer := loader_compat.sampler_of(iterator), "sampler", outer)
+        sampler = loader_compat.sample_order_of(iterator)
         is_random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
         if not (is_random or getattr(sampler, "shuffle", None) is True) or not (samples := batch.samples):
             return

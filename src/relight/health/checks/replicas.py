@@ -7,10 +7,11 @@ from contextlib import suppress
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
 
 from relight.health.checks.base import Check, Finding, Observed
-from relight.health.sampling import is_dense, sample_of
-from relight.torch_utils import dist_compat, distributed
+from relight.health.sampling import elements_in, is_dense, sample_of
+from relight.torch_utils import dist_compat, distributed, loader_compat
 from relight.torch_utils.finite import read_scalars
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.format import listed
@@ -18,13 +19,14 @@ from relight.util.format import listed
 _SAMPLE = 4
 _MAX_SAMPLED = 256
 _MAX_RANKS = 8
+_SMALL_SHARE = 0.1
 
 
 class ReplicasDrifted(Check):
     """Compares a few values of each trained tensor among the first ranks.
 
     They leave them in the store, where rank 0 reads them at a later inspection. So no rank waits, and it works for
-    ranks that have fallen out of step. Only under DDP are they sure to be meant as copies.
+    ranks that have fallen out of step.
     """
 
     name = "replicas-drifted"
@@ -68,13 +70,18 @@ class ReplicasDrifted(Check):
                     key for key in own if any(not _are_close(own[key], each.get(key, own[key])) for each in others)
                 }
                 drifted = [named[key] for key in named if key in differ & self._differed]
-                self._differed, self.finding = differ, self._describe(drifted) if drifted else None
+                self._differed, self.finding = differ, self._describe(drifted, len(named)) if drifted else None
 
-    def _describe(self, drifted: list[Tensor]) -> Finding:
+    def _describe(self, drifted: list[Tensor], compared: int) -> Finding:
         modules = (each for root in self.observed.loop.models.roots for each in modules_in(root))
         wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        copied = {id(each) for ddp in wrappers if dist_compat.averages_over_all(ddp) for each in parameters_in(ddp)}
+        copied = {
+            id(each): each for ddp in wrappers if dist_compat.averages_over_all(ddp) for each in parameters_in(ddp)
+        }
         under_ddp = [each for each in drifted if id(each) in copied]
+        # A large part beside DDP may be sharded on purpose, as a head with millions of classes is.
+        is_forgotten = elements_in(drifted) < _SMALL_SHARE * elements_in(copied.values())
+        is_unwrapped = not wrappers and len(drifted) == compared and self._shares_out_data()
         names = self.observed.names_of(under_ddp or drifted)
         if under_ddp:
             cure = "DDP averages the gradients only after a call of the wrapper itself: do not train through "
@@ -83,7 +90,16 @@ class ReplicasDrifted(Check):
             cure = "If they are meant as copies, wrap them in DistributedDataParallel, or start them from the same "
             cure += "values and all_reduce their gradients."
         summary = f"The ranks' copies of {listed(names)} have drifted apart: each rank trains its own."
-        return Finding(summary=summary, cure=cure, is_bug=bool(under_ddp), module=names[0])
+        return Finding(
+            summary=summary, cure=cure, is_bug=bool(under_ddp) or is_forgotten or is_unwrapped, module=names[0]
+        )
+
+    def _shares_out_data(self) -> bool:
+        """Return whether each rank has its own share of the data, as in data-parallel training."""
+        batch = self.observed.loop.batches.latest
+        iterator = batch.loader.iterator() if batch else None
+        sampler = None if iterator is None else loader_compat.sample_order_of(iterator)
+        return isinstance(sampler, DistributedSampler) and sampler.num_replicas == distributed.world_size()
 
 
 def _are_close(own: list[float], other: list[float]) -> bool:
