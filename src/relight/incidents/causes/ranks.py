@@ -27,7 +27,7 @@ ROWS = (
         ),
         advice=(
             "Freeze the parameters that the loss does not use, or pass find_unused_parameters=True.",
-            "TORCH_DISTRIBUTED_DEBUG=DETAIL prints their names.",
+            Advice.when(Need.NO_RELIGHT, "TORCH_DISTRIBUTED_DEBUG=DETAIL prints their names."),
         ),
     ),
     Cause(
