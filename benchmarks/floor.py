@@ -2,8 +2,8 @@
 
     python benchmarks/floor.py SCRIPT [ARGS...]
 
-That is an empty kernel in front of each guarded op, which on an accelerator clamps a forward op's index. In each step it
-is a note of the batch and of the random state, one walk of the stack, a sum over the gradients, the memory in use, and
+That is an empty kernel in front of each guarded op, which on an accelerator clamps a forward op's index. In each step
+it is a note of the batch and of the random state, one walk of the stack, the gradients' norms, the memory in use, and
 the writes of the step and its figures. `overhead.py --floor` shows with it how low relight's ratios could get.
 """
 
@@ -55,7 +55,7 @@ def wrap(owner, name, before):
 def check_gradients(optimizer, *_):
     gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
     if gradients[0].is_cpu:
-        sum(gradient.sum().item() for gradient in gradients)
+        sum(torch.linalg.vector_norm(gradient).item() for gradient in gradients)
     else:
         compat.largest_magnitudes(gradients).to("cpu", non_blocking=True)
 

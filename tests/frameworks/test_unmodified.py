@@ -47,7 +47,7 @@ def test_nan_names_its_sample_in_every_epoch(fit, protect, accumulate, workers):
     assert all(each.isfinite().all() for each in state_of(model).values())
 
 
-def test_an_index_that_the_model_computes_names_just_its_batch(fit, protect):
+def test_an_index_that_the_model_computes_names_just_its_batch(fit, device, protect):
     class Computing(Net):
         def forward(self, x, labels):
             return super().forward(x.clamp(max=1), labels + 7 * (x[:, 0] > 50))
@@ -55,7 +55,10 @@ def test_an_index_that_the_model_computes_names_just_its_batch(fit, protect):
     data = samples()
     data[18]["x"][0] = 100
     incident = protect().incident_of(lambda: fit(Computing(), data, accumulate=3, evaluation=samples()[:40]))
-    assert (incident.samples, incident.samples_exact) == ([16, 17, 18, 19], False)
+    # On the CPU the step is tried again, sample by sample.
+    assert (incident.samples, incident.samples_exact) == (
+        ([18], True) if device == "cpu" else ([16, 17, 18, 19], False)
+    )
 
 
 def test_a_bad_label_in_the_evaluation_names_its_sample(fit, protect):

@@ -90,14 +90,15 @@ def broken(*_args, **_kwargs):
 def test_a_failing_check_still_answers_for_the_values_that_were_swapped(device, protect, monkeypatch):
     protected, training = protect("skip"), Training(device)
     before = state_of(training.table)
-    monkeypatch.setattr(finite, "totals", broken)
+    monkeypatch.setattr(finite, "norms", broken)
     training.step(index=9)
     assert [(incident.value, incident.action) for incident in protected.incidents] == [(9, "skipped")]
     assert_same(state_of(training.table), before)
 
 
-@pytest.mark.parametrize("part", [(finite, "totals"), (SharedGradients, "take_for_check")], ids=lambda part: part[1])
+@pytest.mark.parametrize("part", [(finite, "norms"), (SharedGradients, "take_for_check")], ids=lambda part: part[1])
 def test_while_the_gate_fails_no_value_is_swapped(part, device, protect, monkeypatch, capfd):
+    monkeypatch.setenv("RELIGHT_CHECKS_OFF", "all")  # They take norms too, and would each say so.
     protected, training = protect("skip"), Training(device)
     with monkeypatch.context() as patch:
         patch.setattr(*part, broken)

@@ -59,7 +59,7 @@ def test_it_diverges_once(name, seed):
     assert len(changes) == 1
     assert rise.has_diverged
     assert rise.good_step >= 99
-    assert abs(DIVERGING[name][0][rise.good_step]) < 3 * CALM[0]
+    assert abs(DIVERGING[name][0][rise.good_step]) < 6 * CALM[0]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -85,6 +85,7 @@ def main():
     while True:
         model(torch.ones(8)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
         logger.images.append(numpy.ones(1 << 18, "float32"))
 
 main()

@@ -22,7 +22,7 @@ ADVICE = [
     ],
 )
 def test_the_selection(can_replay, skip_command, further):
-    selected = RunContext(can_replay=can_replay, policy_command=skip_command and (lambda _: skip_command)).select(
+    selected = RunContext(can_replay=can_replay, policy_command=skip_command and (lambda *_: skip_command)).select(
         ADVICE
     )
     assert selected == [ADVICE[0], *further]

@@ -132,7 +132,8 @@ class DivergenceDetector:
             losses = sorted(self._usual)
             low, high = losses[len(losses) // 10], losses[len(losses) * 9 // 10]
             self._has_been_negative |= losses[0] < 0
-            self.level = 2 * min(max(high, -low) + self.untrained / 40, self.untrained)
+            usual = max(high, -low) if self._count >= _STEPS_PER_LEVEL else math.inf  # A few say little of the noise.
+            self.level = min(2 * usual + self.untrained / 20, _BLOWN_UP * self.untrained)
 
     def _follow(self, rise: Rise, reading: Reading) -> Change | None:
         losses = rise.losses
