@@ -59,3 +59,21 @@ def test_without_cgroups_nothing_is_known(tmp_path):
 def test_cores_are_the_smaller_of_quota_and_affinity(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
     assert allotted_cores(tree(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.current": "700", "memory.stat": "slab_reclaimable 500\nslab_unreclaimable 20"}),
+        ("4:memory:/", {"memory/memory.usage_in_bytes": "700", "memory/memory.kmem.usage_in_bytes": "500"}),
+    ],
+)
+def test_the_kernels_caches_of_file_names_are_not_counted_as_used(tmp_path, membership, files):
+    assert memory(tree(tmp_path, membership, files)).used_bytes == 200
+
+
+@pytest.mark.parametrize(("high", "limit", "used"), [("800", 800, 50), ("max", 1000, 60), ("2000", 1000, 60)])
+def test_the_level_at_which_v2_throttles_is_a_limit_too(tmp_path, high, limit, used):
+    files = {"a/memory.max": "1000", "a/memory.current": "60", "a/b/memory.high": high, "a/b/memory.current": "50"}
+    found = memory(tree(tmp_path, "0::/a/b", files))
+    assert (found.limit_bytes, found.used_bytes) == (limit, used)

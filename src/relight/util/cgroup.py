@@ -15,23 +15,26 @@ _NO_LIMIT_FROM = 2**62
 class Memory:
     """A cgroup's memory. What cannot be read is None."""
 
-    limit_bytes: int | None  # the tightest of the cgroup's and its ancestors'; None if there is none
-    used_bytes: int | None  # of the cgroup that sets the limit: without page cache, with shared memory
+    limit_bytes: int | None  # the tightest that kills or throttles, also among its ancestors; None if there is none
+    used_bytes: int | None  # of the cgroup that sets the limit: without caches that can be dropped, with shared memory
     cache_bytes: int | None  # page cache, which the kernel gives back under pressure
     oom_kills: int | None  # a running count: compare two readings
 
 
 @dataclass(frozen=True)
 class _MemoryFiles:
-    limit: str
+    limits: tuple[str, ...]
     usage: str
     events: str
     cache_key: str
     shared_key: str
 
 
-_V1 = _MemoryFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control", "total_cache", "total_shmem")
-_V2 = _MemoryFiles("memory.max", "memory.current", "memory.events", "file", "shmem")
+_V1 = _MemoryFiles(
+    ("memory.limit_in_bytes",), "memory.usage_in_bytes", "memory.oom_control", "total_cache", "total_shmem"
+)
+# Above memory.high a process is not killed, but slowed until it seems to hang.
+_V2 = _MemoryFiles(("memory.max", "memory.high"), "memory.current", "memory.events", "file", "shmem")
 
 
 def memory(root: Path = Path("/")) -> Memory:
@@ -41,14 +44,16 @@ def memory(root: Path = Path("/")) -> Memory:
     folders = [folder for folder in folders if _number(folder / files.usage) is not None]
     if not folders:
         return Memory(limit_bytes=None, used_bytes=None, cache_bytes=None, oom_kills=None)
-    limits = {folder: limit for folder in folders if (limit := _number(folder / files.limit)) is not None}
-    tightest = min(limits, key=limits.__getitem__, default=folders[0])
+    limits = [(limit, each) for each in folders for name in files.limits if (limit := _number(each / name)) is not None]
+    limit, tightest = min(limits, key=lambda pair: pair[0]) if limits else (None, folders[0])
     counters = _counters(tightest / "memory.stat")
     # The kernel counts shared memory as cache, but cannot drop it.
     cache = max(0, counters.get(files.cache_key, 0) - counters.get(files.shared_key, 0))
+    # Each file that was looked up stays in the kernel's own caches. v1 does not tell these from its other memory.
+    kernel_cache = _number(tightest / "memory.kmem.usage_in_bytes") if is_v1 else counters.get("slab_reclaimable")
     return Memory(
-        limit_bytes=limits.get(tightest),
-        used_bytes=max(0, (_number(tightest / files.usage) or 0) - cache),
+        limit_bytes=limit,
+        used_bytes=max(0, (_number(tightest / files.usage) or 0) - cache - (kernel_cache or 0)),
         cache_bytes=cache,
         oom_kills=_counters(folders[0] / files.events).get("oom_kill"),
     )
