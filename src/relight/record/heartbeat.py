@@ -9,6 +9,7 @@ from typing import Literal
 
 from relight.record.folder import RunFolder
 from relight.util.errors import RecordError
+from relight.util.file_times import modified_at
 from relight.util.files import read_versioned_json, replace_file
 from relight.util.timeouts import SILENCE_LIMIT_S
 from relight.util.validate import from_json
@@ -73,7 +74,7 @@ def read_heartbeat(folder: RunFolder, rank: int, attempt: str) -> Heartbeat | No
     """Return a rank's heartbeat, marked as lost if it is stale. Return None if that attempt has written none."""
     try:
         heartbeat = from_json(Heartbeat, read_versioned_json(folder.heartbeat(rank), FORMAT))
-        age_s = time.time() - folder.heartbeat(rank).stat().st_mtime
+        age_s = time.time() - modified_at(folder.heartbeat(rank), folder.path)
     except (RecordError, OSError, TypeError):
         return None
     if heartbeat.attempt != attempt:

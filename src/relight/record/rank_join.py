@@ -12,6 +12,7 @@ from relight.record.folder import RUNS, RunFolder, make_folder_of_runs, runs_at
 from relight.record.rank_info import RankInfo
 from relight.record.start import move_run, start_run, wait_for_writers
 from relight.util.errors import RecordError
+from relight.util.file_times import modified_at
 from relight.util.locks import locked_folder
 from relight.util.process import ProcessId
 from relight.util.timeouts import WRITER_WAIT_OF_NEW_RUN_S
@@ -78,7 +79,7 @@ def _find_run(rank_info: RankInfo, path: Path | None) -> tuple[RunFolder | None,
             if group is None or group.launch != rank_info.launch or group.attempt > rank_info.attempt:
                 continue
             # Two launches can look alike, but a rank joins each attempt only once, and not long after its end.
-            is_open = run_state.live or time.time() - folder.events.stat().st_mtime < _LATEST_ARRIVAL_S
+            is_open = run_state.live or time.time() - modified_at(folder.events) < _LATEST_ARRIVAL_S
             if group.attempt < rank_info.attempt or (is_open and not group.ranks[rank_info.rank].joined):
                 return folder, run_state
     return None, RunState()

@@ -15,6 +15,7 @@ from relight.record.events.trainings import Trainings
 from relight.record.events.writer import read_steps_passed
 from relight.record.folder import OWN_PLACE, RunFolder
 from relight.util.errors import RecordError, reason
+from relight.util.file_times import modified_at
 from relight.util.files import open_to_read
 from relight.util.process import ProcessId
 from relight.util.timeouts import SILENCE_LIMIT_S
@@ -70,7 +71,7 @@ class RunState:
     group: AttemptState | None = None  # the latest attempt, if there are several ranks
     trainings: Trainings = field(default_factory=Trainings)
     stopped_at: float | None = None  # the time of the first stop
-    last_heartbeat: float | None = None
+    last_heartbeat: float | None = None  # of a run that has a process on another machine
     earlier: "RunState | None" = None
 
     @property
@@ -129,7 +130,8 @@ def read_run_state(folder: RunFolder) -> RunState:
         raise RecordError(f"cannot read {folder.events}: {reason(error)}") from error
     run_state.steps = read_steps_passed(folder)
     with contextlib.suppress(OSError):
-        if (written := folder.heartbeat(0).stat().st_mtime) >= run_state.started:
+        is_elsewhere = any(process.host != socket.gethostname() for process in run_state.processes)
+        if is_elsewhere and (written := modified_at(folder.heartbeat(0), folder.path)) >= run_state.started:
             run_state.last_heartbeat = written
     if run_state.group:
         _conclude(run_state, run_state.group)

@@ -223,8 +223,7 @@ class EventWriter:
         line = json.dumps({"event": event, "time": time.time(), **fields}).encode() + b"\n"
         try:
             with open(self.folder.events, "ab+", opener=open_private) as file:
-                if self.rank_info or self.role is not Role.OWN:  # On NFS, two machines' appends overwrite each other.
-                    lock(file.fileno(), _LOCK_WAIT_S)
+                lock(file.fileno(), _LOCK_WAIT_S)  # On NFS, two machines' appends overwrite each other.
                 size = file.seek(0, os.SEEK_END)
                 torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 file.write(b"\n" + line if torn else line)
