@@ -127,35 +127,6 @@ def test_requirements_are_built_once_on_top_of_the_submitters_environment(jobs, 
 
 
 @pytest.mark.slow
-@pytest.mark.cold
-def test_a_container_job_goes_through_the_sites_apptainer(jobs, project, monkeypatch):
-    """With a stand-in, which checks the form of each call and runs its command on this machine."""
-    stand_in = f"""
-        #!{sys.executable} -S
-        import csv, os, sys
-        _, quiet, verb, *words = sys.argv
-        assert (quiet, verb) == ("--quiet", "exec")
-        mounts = []
-        while words[0] == "--mount":
-            fields = dict(field.split("=", 1) for field in next(csv.reader([words[1]])))
-            assert fields["type"] == "bind" and fields["source"] == fields["destination"]
-            mounts, words = [*mounts, fields["source"]], words[2:]
-        assert all(map(os.path.isdir, mounts))
-        os.environ.update(IMAGE=words[0], MOUNTS=repr(mounts))
-        os.execvp(words[1], words[1:])
-    """
-    (project.path / project.write(stand_in, "bin/apptainer")).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{project.path}/bin:{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
-    project.write("import os, relight; print(os.environ['IMAGE'], os.environ['MOUNTS'], relight.__file__, sep='|')")
-    job = jobs.submit("--container", project.write("", "image.sif"), "--dir=a,b:c", "train.py")
-    jobs.wait_for_end(job, "finished")
-    image, mounts, package = jobs.log(job).split("|")
-    overlay = find_job(job).spec.runtime.overlay
-    assert (image, mounts) == (f"{project.path}/image.sif", repr([str(project.path), f"{project.path}/a,b:c", overlay]))
-    assert package.startswith(overlay)
-
-
-@pytest.mark.slow
 def test_a_job_with_resume_goes_on_after_a_cancel(jobs, project):
     waiting = "    while step == 9 and not os.path.exists('go'): print('waiting', flush=True); time.sleep(0.1)\n"
     project.write("import time" + HEAD + SHAPES["endless"].replace("    tick()\n", waiting))

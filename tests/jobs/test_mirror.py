@@ -2,10 +2,13 @@ import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from relight.jobs.index import find_job
+from relight.jobs.runner.mirror_sync import MirrorSync
+from relight.record.folder import RunFolder
 from support.commands import Project
 from support.jobs import TRAINING, WAITING, last_weights
 from support.private import saving_every
@@ -62,3 +65,27 @@ def test_a_job_whose_data_is_missing_fails_before_training(jobs, project, minio)
     assert incident["summary"].startswith("Staging failed: s3://")
     assert "holds no objects" in incident["summary"]
     assert "waiting" not in jobs.log(job)
+
+
+def test_a_job_waits_for_a_server_that_is_down_and_may_skip_the_checksums(jobs, project, minio, line):
+    bucket = minio.new_bucket({"data/a": b"FIRST"})
+    line.is_down, line.alter = True, lambda data: data.replace(b"FIRST", b"first")
+    options = ("--gpus=0", "--stage", f"s3://{bucket}/data", "--no-verify")
+    job = jobs.submit(*options, project.write(WAITING), "train.py", env={"AWS_MAX_ATTEMPTS": "2"})
+    assert f"cannot reach {line.url}" in jobs.wait_for_reason(job, "trying again")["reason"]
+    line.is_down = False
+    jobs.wait_for_end(job, "finished")
+    assert "1 checked by size only" in jobs.log(job)
+
+
+def test_a_job_waits_for_its_mirror_and_drops_the_parts_of_a_killed_upload(project, minio, line, monkeypatch):
+    bucket = minio.new_bucket()
+    for key in ("one/checkpoints/3/model.safetensors", "one2/checkpoints/3/model.safetensors"):
+        upload = minio.client.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
+        minio.client.upload_part(Bucket=bucket, Key=key, UploadId=upload, PartNumber=1, Body=b"part")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    job = SimpleNamespace(spec=SimpleNamespace(mirror=f"s3://{bucket}/one"), run=RunFolder.create(project.path / "run"))
+    line.is_down = True
+    MirrorSync(job, print).fetch(lambda text: setattr(line, "is_down", "trying again" not in text))
+    left = minio.client.list_multipart_uploads(Bucket=bucket)["Uploads"]
+    assert [upload["Key"] for upload in left] == ["one2/checkpoints/3/model.safetensors"]

@@ -1,20 +1,32 @@
+import dataclasses
 import hashlib
 import http.server
 import os
 import random
 import signal
+import sys
 import threading
 import urllib.parse
+from types import SimpleNamespace
 from xml.sax.saxutils import escape
 
 import pytest
 
-from relight.s3.download import PIECE_BYTES
+from relight.s3 import outages
+from relight.s3.bucket import store_config
+from relight.s3.download import PIECE_BYTES, Download
+from relight.s3.failures import Unreachable
+from relight.s3.location import S3Object
+from relight.s3.settings import find_settings
 from relight.s3.targets import STAGING_DIR
+from relight.util.errors import CommandError
 from support.commands import RELIGHT, wait_until
-from support.services.minio import KEY, SECRET
+from support.services.minio import KEY, SECRET, Minio
 
 MIB = 1 << 20
+ANONYMOUS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+# As between two nodes under Lustre's localflock or NFS's nolock: everybody gets the lock.
+WITHOUT_FLOCK = "import fcntl; fcntl.flock = fcntl.lockf = lambda *_: None; from relight.cli.main import main; main()"
 
 
 def files_in(folder):
@@ -87,9 +99,12 @@ def test_an_interrupted_download_goes_on_where_it_was(project, line, large, endi
     assert files_in(project.path / "data") == {"large": content}
 
 
-def test_two_at_once_fetch_it_once(project, line, large):
+def test_two_at_once_fetch_it_once_also_without_flock(project, line, large):
     bucket, content = large
-    both = [project.start([*RELIGHT, "stage", f"s3://{bucket}/data"]) for _ in range(2)]
+    line.stall_after_bytes = 2 * MIB
+    both = [project.start([sys.executable, "-c", WITHOUT_FLOCK, "stage", f"s3://{bucket}/data"]) for _ in range(2)]
+    wait_until(lambda: b"".join(line.requests).count(b"list-type") == 2, "both have asked for the listing")
+    line.go_on.set()
     assert [project.finish(each).returncode for each in both] == [0, 0]
     assert files_in(project.path / "data") == {"large": content}
     assert line.passed_bytes < 1.1 * len(content)
@@ -161,13 +176,16 @@ def test_a_wrong_call_is_explained_in_a_line(project, minio, url, variables, cod
     assert not (project.path / "out").exists()
 
 
-def test_a_profile_gives_the_server_and_the_credentials(project, minio, home, monkeypatch):
+@pytest.mark.parametrize("section", ["", "s3 =\n  ", "s3api =\n  "])
+def test_a_profile_gives_the_server_and_the_credentials(project, minio, home, monkeypatch, section):
     bucket = minio.new_bucket({"a": b"a"})
-    (home / "aws-config").write_text(f"[profile lab]\nendpoint_url = {minio.variables['AWS_ENDPOINT_URL']}\n")
+    (home / "aws-config").write_text(f"[profile lab]\n{section}endpoint_url = {minio.variables['AWS_ENDPOINT_URL']}\n")
     (home / "aws-credentials").write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
     for name in minio.variables:
         monkeypatch.delenv(name)
-    stage(project, f"s3://{bucket}", AWS_PROFILE="lab")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert find_settings().endpoint == minio.variables["AWS_ENDPOINT_URL"]  # Before any request could go astray.
+    stage(project, f"s3://{bucket}")
     assert files_in(project.path / bucket) == {"a": b"a"}
 
 
@@ -206,3 +224,80 @@ def test_no_key_leads_out_of_the_folder(project, on_loopback):
     assert "7 objects of s3://bucket/p could not be staged" in said
     assert "'../escaped': its key is not a plain path inside the folder" in said
     assert files_in(project.path) == {"outside": b"mine"} | {f"inside/data/{n}": each for n, each in good.items()}
+
+
+def test_objects_that_cannot_be_read_are_named_and_the_rest_arrive(project, minio, line):
+    objects = {f"{number:02}": b"%d" % number for number in range(40)}
+    bucket = minio.new_bucket()
+    minio.put_many(bucket, objects)
+    minio.make_public(bucket, listed=True, but=["01"])
+    said = stage(project, f"s3://{bucket}", "data", code=1, **ANONYMOUS)
+    assert "1 object of s3://" in said
+    assert "'01': access to it is denied without credentials" in said
+    assert files_in(project.path / "data") == {name: each for name, each in objects.items() if name != "01"}
+
+    # MinIO archives nothing. Amazon's refusal differs in its code, which takes the room of the message here.
+    refusal = b"<Code>AccessDenied</Code><Message>Access Denied.<"
+    line.alter = lambda data: data.replace(refusal, b"<Code>InvalidObjectState</Code><Message>Archived<")
+    assert "'01': it is archived" in stage(project, f"s3://{bucket}", "data", code=1, **ANONYMOUS)
+
+
+def test_a_public_object_needs_no_listing(project, minio):
+    bucket = minio.new_bucket({"data/public": b"a", "data/private": b"b"})
+    minio.make_public(bucket, listed=False, keys=["data/public"])
+    stage(project, f"s3://{bucket}/data/public", "data", **ANONYMOUS)
+    assert files_in(project.path / "data") == {"public": b"a"}
+    assert f"denies access to s3://{bucket}/data " in stage(project, f"s3://{bucket}/data", code=1, **ANONYMOUS)
+
+
+def test_a_bucket_is_followed_to_its_region(project, on_loopback, tmp_path_factory):
+    server = Minio(tmp_path_factory.mktemp("minio"), region="eu-north-1")
+    try:
+        bucket = server.new_bucket()
+        server.put_in_parts(bucket, "a", [b"a"])
+        assert "size only" not in stage(project, f"s3://{bucket}", "data", **server.variables)
+    finally:
+        server.kill()
+    assert files_in(project.path / "data") == {"a": b"a"}
+
+
+def test_parts_may_have_gaps_in_their_numbers_and_the_requester_may_pay(project, minio, line):
+    bucket, parts = minio.new_bucket(), [b"a" * 5 * MIB, b"b" * 6 * MIB, b"c"]
+    minio.put_in_parts(bucket, "gaps", parts, numbers=[1, 3, 7])
+    minio.put_in_parts(bucket, "no-first", parts, numbers=[2, 3, 4])
+    stage(project, f"s3://{bucket}", "data", AWS_REQUEST_PAYER="requester")
+    assert files_in(project.path / "data") == dict.fromkeys(["gaps", "no-first"], b"".join(parts))
+    sent = b"".join(line.requests).lower()
+    assert b"partnumber=1" in sent
+    assert sent.count(b" http/1.1\r\n") == sent.count(b"\nx-amz-request-payer: requester")
+
+
+def test_a_directory_bucket_gets_its_own_login_unless_a_server_is_named():
+    name, named = "data--use1-az4--x-s3", find_settings()
+    unnamed = dataclasses.replace(named, endpoint=None)
+    cases = [(name, unnamed), (name, named), ("data", unnamed)]
+    assert [store_config(*case).get("s3_express") for case in cases] == [True, None, None]
+
+
+def test_a_piece_is_on_the_disk_before_a_note_or_a_name_vouches_for_it(tmp_path, monkeypatch):
+    download = Download(S3Object("key", PIECE_BYTES + 3, "", 0), tmp_path / "target", tmp_path)
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, len(os.listdir(tmp_path)))))
+    download.write(PIECE_BYTES, [memoryview(b"end")])
+    assert (synced, len(os.listdir(tmp_path))) == ([(PIECE_BYTES + 3, 1)], 2)
+
+
+@pytest.mark.parametrize(("attempts", "said"), [("", "^down, for 5 minutes$"), ("1", "^down$")])
+def test_an_outage_is_not_waited_out_for_ever(monkeypatch, attempts, said):
+    now = [0.0]
+
+    def fail():
+        now[0] += 20
+        raise Unreachable("down")
+
+    if attempts:
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", attempts)
+    monkeypatch.setattr(outages, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=lambda _: None))
+    with pytest.raises(CommandError, match=said):
+        outages.outlasting_outages(fail, lambda _: None)
+    assert now[0] == (20 if attempts else 320)

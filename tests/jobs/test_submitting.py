@@ -127,7 +127,9 @@ def test_times_and_sizes():
     ],
 )
 def test_reasons_that_the_test_cluster_cannot_give(monkeypatch, code, words, is_never):
-    monkeypatch.setattr(commands, "call", lambda _: f"7|PENDING|N/A||1:00|UNLIMITED|main|0|N/A|train-1|{code}|\n")
+    monkeypatch.setattr(
+        commands, "call", lambda *_, **__: f"7|PENDING|N/A||1:00|UNLIMITED|main|0|N/A|train-1|{code}|\n"
+    )
     said = reason_in_words(commands.queued_jobs()["7"])
     assert words in said
     assert said.startswith(NEVER) == is_never
@@ -139,7 +141,7 @@ def test_a_request_is_held_against_each_kind_of_node(monkeypatch):
         "gpu|32|256000|1-00:00:00|1-2|gpu:a100:2(S:0,1),gpu:v100:2(S:1),shard:8",
         *["gpu|64|256000|1-00:00:00|1-2|gpu:h100:8(S:0-1)"] * 3,
     ]
-    monkeypatch.setattr(commands, "call", lambda _: "\n".join(lines))
+    monkeypatch.setattr(commands, "call", lambda *_, **__: "\n".join(lines))
     machines = commands.sinfo_rows()
     assert [each.gpus for each in machines] == [0, 4, 8, 8, 8]
     assert why_impossible(Resources(gpus=1), machines).endswith("have at most 0. It would fit partition gpu")
@@ -161,7 +163,7 @@ def test_a_request_is_held_against_each_kind_of_node(monkeypatch):
 def test_a_job_that_slurm_has_forgotten_is_judged_by_its_last_start(
     tmp_path, monkeypatch, has_offset, last_start, cause
 ):
-    monkeypatch.setattr(commands, "call", lambda _: "")
+    monkeypatch.setattr(commands, "call", lambda *_, **__: "")
     job = Job(shutil.copytree(FIXTURE, tmp_path / "run") / "jobs/1")
     first_start = "slurmstepd: error: Detected 1 oom-kill event(s)\n"
     job.log.write_text(f"{first_start}relight: start 2 of this job.\n{last_start}")

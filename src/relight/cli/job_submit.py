@@ -94,6 +94,7 @@ class _Submit(click.Command):
     help="The script finds it in $RELIGHT_DATA. May hold a node's variables, as in '$TMPDIR/data'.  "
     "[default: the last part of URL]",
 )
+@click.option("--no-verify", is_flag=True, help="Have --stage check only sizes, where ETags are not MD5 sums.")
 @click.option("--mirror", metavar="URL", help="Copy checkpoints to s3://bucket/prefix, and resume from those there.")
 @click.option("--dry-run", is_flag=True, help="Print the job's script, and submit nothing.")
 @click.pass_context

@@ -34,6 +34,7 @@ class Spec:
     runtime: Runtime
     stage: str | None = None
     stage_dir: str | None = None
+    no_verify: bool = False
     mirror: str | None = None
     git: dict[str, str | bool] | None = None
 
@@ -44,6 +45,7 @@ class Handle:
 
     id: str = ""
     process: dict[str, Any] | None = None
+    cluster: str | None = None  # Slurm's, if one was chosen by name; empty for the local one; None if that is unknown
 
 
 @dataclass(kw_only=True)

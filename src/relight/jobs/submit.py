@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from relight.jobs.backends.base import Backend
+from relight.jobs.backends.base import Backend, UnconfirmedSubmission
 from relight.jobs.backends.registry import BACKENDS
+from relight.jobs.backends.slurm.options import settings_from_sbatch
 from relight.jobs.envs.build import build, plan_runtime
 from relight.jobs.finalize import is_unended, record_end
 from relight.jobs.job import Job, Spec, jobs_of, next_job
@@ -50,6 +51,7 @@ class SubmitOptions:
     container: Path | None = None
     stage: str | None = None
     stage_dir: str | None = None
+    no_verify: bool = False
     mirror: str | None = None
 
 
@@ -80,6 +82,8 @@ def submit(options: SubmitOptions) -> Job:
     EventWriter(run).queued()
     try:
         backend.submit(job, spec, _run_arguments(job, spec.program, options))
+    except UnconfirmedSubmission:
+        raise
     except (CommandError, OSError) as error:
         shutil.rmtree(run.path if is_new else job.path, ignore_errors=True)
         with suppress(OSError):
@@ -91,6 +95,8 @@ def submit(options: SubmitOptions) -> Job:
 def _plan(options: SubmitOptions) -> tuple[Backend, Spec]:
     """Check the options, and fill in what they leave open. Builds and writes nothing."""
     backend = BACKENDS[options.on]()
+    if options.on == "slurm":
+        options = dataclasses.replace(options, **settings_from_sbatch(vars(options)))
     request, nproc = _resources(options if backend.is_cluster else _without_cluster_options(options), backend)
     if not options.stage and "stage_dir" in options.explicit:
         raise CommandError("--stage-dir is where --stage puts its data, and there is no --stage")
@@ -104,6 +110,7 @@ def _plan(options: SubmitOptions) -> tuple[Backend, Spec]:
         runtime=runtime,
         stage=str(stage) if stage else None,
         stage_dir=os.path.expanduser(options.stage_dir or _literal(stage.default_folder)) if stage else None,
+        no_verify=options.no_verify,
         mirror=options.mirror and str(Location.parse(options.mirror)),
         git=git_state(options.program.cwd or "."),
     )

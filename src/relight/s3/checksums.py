@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from relight.s3.bucket import Bucket
-from relight.s3.location import S3Object
+from relight.s3.location import S3Object, is_directory_bucket
 
 _CHUNK_BYTES = 1 << 20
 
@@ -16,22 +16,26 @@ def matches(bucket: Bucket, file: Path, wanted: S3Object, *, verify: bool) -> bo
     if file.stat().st_size != wanted.size:
         return False
     form = re.fullmatch(r"([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?", wanted.etag.lower())
-    if not form or not verify or bucket.location.bucket.endswith("--x-s3"):  # A directory bucket's ETags are random.
+    if not form or not verify or is_directory_bucket(bucket.location.bucket):
         return None
     if form[2]:
         return _matches_parts(bucket, file, wanted, form[1], int(form[2]))
     if b"".join(_md5s(file, [wanted.size])).hex() == form[1]:
         return True
-    return False if bucket.part(wanted.key, None).has_md5 else None
+    whole = bucket.part(wanted.key, None)
+    return False if whole and whole.has_md5 else None
 
 
 def _matches_parts(bucket: Bucket, file: Path, wanted: S3Object, digest: str, count: int) -> bool | None:
     first = bucket.part(wanted.key, 1)
-    if not first.has_md5 or (count > 1 and first.size == wanted.size):  # Not every server tells a part's size.
+    # Not every server tells a part's size, and the parts' numbers may have gaps.
+    if not first or not first.has_md5 or (count > 1 and first.size == wanted.size):
         return None
     if _md5_of_parts(file, [first.size] * (count - 1) + [wanted.size]) == digest:
         return True
-    sizes = [bucket.part(wanted.key, number).size for number in range(1, count + 1)]  # The parts may differ in size.
+    sizes = [
+        part.size for number in range(1, count + 1) if (part := bucket.part(wanted.key, number))
+    ]  # They may differ.
     return _md5_of_parts(file, sizes) == digest if sum(sizes) == wanted.size else None
 
 

@@ -38,6 +38,8 @@ class Download:
         with open(os.open(self.partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(start)
             file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())  # After a power cut, a note or a stamp must not vouch for data that was lost.
         with self._lock:
             self.missing.discard(start)
             # The last piece is never noted, so that there is always one whose arrival finishes the file.

@@ -15,11 +15,38 @@ _UNREACHABLE = (
     r"error sending request|error decoding response body|response body error|onnection|timed? ?out|dns error"
     r"|Could not connect|\b50[0234]\b"
 )
+_OVERLOADED = (
+    "SlowDown",
+    "SlowDownRead",
+    "ServiceUnavailable",
+    "InternalError",
+    "XMinioServerNotInitialized",
+    "500",
+    "502",
+    "503",
+    "504",
+)
 _MAX_QUOTED_CHARACTERS = 300
 
 
 class ObjectChanged(CommandError):
     """The object was replaced or deleted after it was listed."""
+
+
+class Unreadable(CommandError):
+    """The server refuses this one request, and may well grant others. `why` says so of one object."""
+
+    def __init__(self, message: str, why: str) -> None:
+        super().__init__(message)
+        self.why = why
+
+
+class WrongRegion(CommandError):
+    """The bucket is in another region than the settings name."""
+
+
+class Unreachable(CommandError):
+    """The server is down or overloaded, which may pass."""
 
 
 def explain_failure(error: Exception, location: Location, settings: S3Settings) -> CommandError:
@@ -32,25 +59,26 @@ def explain_failure(error: Exception, location: Location, settings: S3Settings) 
     if code_name in _CHANGED or isinstance(error, FileNotFoundError | PreconditionError):
         return ObjectChanged("it changed on the server meanwhile")
     if code_name == "InvalidObjectState":
-        return CommandError(f"{location} has archived objects, which have to be restored before they can be read")
+        message = f"{location} has archived objects, which have to be restored before they can be read"
+        return Unreadable(message, "it is archived, and has to be restored first")
     if code_name == "RequestTimeTooSkewed":
         return CommandError(f"{server} refuses this machine because its clock is wrong")
-    if re.search(r"PermanentRedirect|AuthorizationHeaderMalformed|redirect without LOCATION", text):
-        return CommandError(f"the bucket {location.bucket} is not in {settings.region}: set AWS_REGION to its region")
+    if re.search(r"PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocation|redirect without LOCATION", text):
+        return WrongRegion(f"the bucket {location.bucket} is not in {settings.region}: set AWS_REGION to its region")
     if code_name in ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"):
         return CommandError(f"{server} does not accept {settings.credentials_named}: {code_name}")
     if re.search(_REFUSED, text):
         if settings.credentials is None:
-            return CommandError(
-                f"{server} denies access to {location} without credentials, and none were found. "
-                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-            )
-        return CommandError(f"{server} denies access to {location} with {settings.credentials_named}")
+            how = "without credentials, and none were found. "
+            how += "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        else:
+            how = f"with {settings.credentials_named}"
+        return Unreadable(f"{server} denies access to {location} {how}", f"access to it is denied {how}")
     if re.search(r"(?i)certificate", text):
         return CommandError(f"the certificate of {server} is not trusted. AWS_CA_BUNDLE names a file of trusted ones.")
-    if not code_name and re.search(_UNREACHABLE, text):
+    if code_name in _OVERLOADED or (not code_name and re.search(_UNREACHABLE, text)):
         detail = re.search(r"(?i)connection (refused|reset)|timed out|dns error|\b50\d [A-Z][\w ]+", text)
-        return CommandError(f"cannot reach {server}: {detail[0].lower() if detail else 'the connection broke'}")
+        return Unreachable(f"cannot reach {server}: {detail[0].lower() if detail else 'the connection broke'}")
     said = re.search(r"<Message>(.*?)</Message>", text)
     quote = f"{code_name}: {said[1]}" if said else text.strip().partition("\n")[0]
     return CommandError(f"{server} failed on {location}: {scrubbed(quote, known_secrets())[:_MAX_QUOTED_CHARACTERS]}")

@@ -56,3 +56,8 @@ class Location:
 def is_plain_key(key: str) -> bool:
     """Return whether obstore can name the key."""
     return not re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", key) and not {"", ".", ".."} & set(key.split("/"))
+
+
+def is_directory_bucket(bucket: str) -> bool:
+    """Return whether the bucket is one of S3 Express, which has its own servers and login, and random ETags."""
+    return bucket.endswith(("--x-s3", "--xa-s3"))

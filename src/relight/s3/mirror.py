@@ -74,11 +74,13 @@ class Mirror:
         return index
 
     def join(self, folder: RunFolder) -> None:
-        """Tie the mirror to the folder, and take it over from any earlier writer."""
+        """Tie the mirror to the folder, and take it over from any earlier writer, whose open uploads are dropped."""
         empty = MirrorIndex(run=_run_id(folder) or self._writer, writer="", finished=False, checkpoints=[])
         index = self.check(folder) or empty
         index.writer = self._writer
         self._write(_INDEX, index.text().encode())
+        with suppress(CommandError):  # That takes rights of its own, which the mirror can do without.
+            self._bucket.abort_uploads(self._location.key("checkpoints"))
         with explain_os_error(f"cannot write to {display_path(folder.path)}"):
             replace_file(folder.path / _INDEX, index.text())
 

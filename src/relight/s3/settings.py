@@ -27,6 +27,7 @@ class S3Settings:
     is_virtual_hosted: bool
     certificates: str | None
     attempts: int
+    requester_pays: bool
 
     @property
     def server(self) -> str:
@@ -46,7 +47,11 @@ def find_settings() -> S3Settings:
         profile = session.get_scoped_config()
         service = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
         named = map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
-        endpoint = next(filter(None, [*named, service.get("endpoint_url"), profile.get("endpoint_url")]), None)
+        # Some providers' guides put it under `s3 =` or `s3api =` in the profile, where only a plugin of the CLI looks.
+        sections = [
+            each for each in (service, profile.get("s3"), profile.get("s3api"), profile) if isinstance(each, dict)
+        ]
+        endpoint = next(filter(None, [*named, *(section.get("endpoint_url") for section in sections)]), None)
         if endpoint and not endpoint.lower().startswith(("http://", "https://")):
             raise CommandError(f"the S3 endpoint {endpoint!r} must begin with https:// or http://")
         return S3Settings(
@@ -57,6 +62,8 @@ def find_settings() -> S3Settings:
             is_virtual_hosted=(session.get_config_variable("s3") or {}).get("addressing_style") == "virtual",
             certificates=session.get_config_variable("ca_bundle"),
             attempts=max(1, session.get_config_variable("max_attempts") or _DEFAULT_ATTEMPTS),
+            requester_pays=os.environ.get("AWS_REQUEST_PAYER", "").lower()
+            in ("requester", "true", "1", "yes", "y", "on"),
         )
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError, OSError, ValueError) as error:
         raise CommandError(f"cannot read the AWS settings: {reason(error)}") from error

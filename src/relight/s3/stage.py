@@ -12,13 +12,13 @@ from pathlib import Path
 from relight.s3.bucket import Bucket
 from relight.s3.checksums import matches
 from relight.s3.download import Download, is_stamped, stamp
-from relight.s3.failures import ObjectChanged
+from relight.s3.failures import ObjectChanged, Unreadable
 from relight.s3.location import Location, S3Object
 from relight.s3.targets import STAGING_DIR, targets_of
 from relight.util.errors import CommandError, reason
 from relight.util.files import display_path
 from relight.util.format import counted, format_bytes
-from relight.util.locks import locked
+from relight.util.leases import leased
 
 _THREADS = 16
 _PROGRESS_EVERY_S = 0.5
@@ -26,10 +26,7 @@ _MAX_PROBLEMS_SHOWN = 5
 # These concern one file's name, so the other files can still be staged.
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ, errno.EINVAL)
 _LOCK = "lock"
-_MISMATCH = (
-    "it does not match its ETag, in two downloads. "
-    "If this server's ETags are not MD5 sums, use `relight stage --no-verify`."
-)
+_MISMATCH = "it does not match its ETag, in two downloads. If this server's ETags are not MD5 sums, add --no-verify."
 
 
 @dataclass(kw_only=True)
@@ -53,15 +50,29 @@ def stage(location: Location, folder: Path, progress: Callable[[str], None], *, 
     """Copy what the folder lacks. Raises CommandError unless every object has arrived."""
     bucket = Bucket(location)
     progress(f"listing {location}")
-    # Consoles mark the prefix itself with an empty object, whose last slash obstore drops.
-    listed = [obj for obj in bucket.list(location.prefix) if obj.key.removesuffix("/") != location.prefix]
-    objects = {obj.key.removeprefix(location.key("")): obj for obj in listed}
-    if not objects and location.prefix and (single := bucket.find(location.prefix)):
-        objects = {location.default_folder.name: single}
-    if not objects:
+    if not (objects := _objects_at(location, bucket)):
         hint = "A prefix is a whole folder's name: `data` does not match `data2`."
         raise CommandError(f"{location} holds no objects. {hint}")
     return Transfer(bucket, folder, progress, verify=verify).run(objects)
+
+
+def _objects_at(location: Location, bucket: Bucket) -> dict[str, S3Object]:
+    """Return the objects under the prefix, or the one that it names, by the names that they get in the folder."""
+
+    def single() -> dict[str, S3Object]:
+        found = bucket.find(location.prefix) if location.prefix else None
+        return {location.default_folder.name: found} if found else {}
+
+    try:
+        listed = bucket.list(location.prefix)
+    except Unreadable:  # An object may be public in a bucket that cannot be listed.
+        with suppress(Unreadable):
+            if objects := single():
+                return objects
+        raise
+    # Consoles mark the prefix itself with an empty object, whose last slash obstore drops.
+    under = (obj for obj in listed if obj.key.removesuffix("/") != location.prefix)
+    return {obj.key.removeprefix(location.key("")): obj for obj in under} or single()
 
 
 class Transfer:
@@ -85,7 +96,7 @@ class Transfer:
                 # A run folder that comes from a mirror is as private as the one that went there.
                 self._folder.mkdir(mode=0o700 if "run.json" in objects else 0o777, parents=True, exist_ok=True)
                 waiting = f"waiting for another process that fills {shown}"
-                with locked(self._staging / _LOCK, lambda: self._progress(waiting)):
+                with leased(self._staging / _LOCK, lambda: self._progress(waiting)):
                     self._fetch(stale)
         except OSError as error:
             cause = "it is a file" if self._folder.is_file() else reason(error)
@@ -97,7 +108,8 @@ class Transfer:
             lines = [f"{name!r}: {why}" for name, why in sorted(self._problems.items())[:_MAX_PROBLEMS_SHOWN]]
             if count > len(lines):
                 lines.append(f"... and {count - len(lines)} more")
-            headline = f"{counted(count, 'object')} of {self._bucket.location} could not be staged; the rest were:"
+            rest = "; the rest were" if count < len(objects) else ""
+            headline = f"{counted(count, 'object')} of {self._bucket.location} could not be staged{rest}:"
             raise CommandError("\n  ".join([headline, *lines]))
         return self._stats
 
@@ -113,7 +125,7 @@ class Transfer:
     def _queue_if_needed(self, target: Path, wanted: S3Object) -> None:
         if is_stamped(target, wanted):  # Another node has brought it meanwhile.
             return
-        with suppress(OSError, ObjectChanged):
+        with suppress(OSError, ObjectChanged, Unreadable):
             if target.is_file() and not target.is_symlink() and self._matches(target, wanted):
                 stamp(target, wanted)
                 return
@@ -149,6 +161,8 @@ class Transfer:
             else:  # The mark of an empty folder, whose last slash obstore has dropped.
                 with self._stats_lock:
                     self._stats.files -= 1
+        except Unreadable as problem:
+            self._refuse(download, problem.why)
         except OSError as error:
             if error.errno not in _NAME_ERRORS:
                 raise

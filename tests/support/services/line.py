@@ -11,6 +11,8 @@ class Line:
         self.passed_bytes = 0
         self.stall_after_bytes = math.inf
         self.alter = lambda data: data
+        self.requests = []  # what the clients have sent, in pieces
+        self.is_down = False
         self.stalled, self.go_on = threading.Event(), threading.Event()
         self._server_port, self._listener = server_port, socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -24,13 +26,20 @@ class Line:
     def _accept(self):
         with suppress(OSError):
             while client := self._listener.accept()[0]:
+                if self.is_down:
+                    client.close()
+                    continue
                 try:
                     server = socket.create_connection(("127.0.0.1", self._server_port))
                 except OSError:
                     client.close()
                     continue
-                threading.Thread(target=_copy, args=(client, server, lambda data: data), daemon=True).start()
+                threading.Thread(target=_copy, args=(client, server, self._to_server), daemon=True).start()
                 threading.Thread(target=_copy, args=(server, client, self._from_server), daemon=True).start()
+
+    def _to_server(self, data):
+        self.requests.append(data)
+        return data
 
     def _from_server(self, data):
         if self.passed_bytes >= self.stall_after_bytes:

@@ -1,5 +1,6 @@
 import io
 import itertools
+import json
 import os
 import shutil
 import tarfile
@@ -15,7 +16,8 @@ KEY, SECRET = "dummykey", "dummysecret"
 
 
 class Minio:
-    def __init__(self, folder):
+    def __init__(self, folder, region=None):
+        self._region = {"MINIO_REGION": region} if region else {}
         self._program = shutil.which("minio") or shutil.which("minio", path=CHECKOUT / "build/minio/bin")
         if not self._program:
             unavailable("MinIO is not installed")
@@ -28,7 +30,7 @@ class Minio:
         config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
         self.client = botocore.session.Session().create_client(
             "s3",
-            "us-east-1",
+            region or "us-east-1",
             endpoint_url=self.variables["AWS_ENDPOINT_URL"],
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
@@ -42,7 +44,7 @@ class Minio:
         # A key of the server's own, so that it can encrypt as Amazon's KMS does.
         kms = {"MINIO_KMS_SECRET_KEY": "test-key:" + "A" * 43 + "="}
         command = [self._program, "server", "--address", f"127.0.0.1:{self.port}", self._folder / "data"]
-        variables = {"PATH": os.environ["PATH"], "HOME": str(self._folder), **quiet, **login, **kms}
+        variables = {"PATH": os.environ["PATH"], "HOME": str(self._folder), **quiet, **login, **kms, **self._region}
         self._process = start_daemon(command, self._folder / "log", variables)
         wait_until(self._answers, "MinIO answers")
 
@@ -68,14 +70,26 @@ class Minio:
         unpack = {"snowball-auto-extract": "true"}
         self.client.put_object(Bucket=bucket, Key="all.tar", Body=packed.getvalue(), Metadata=unpack)
 
-    def put_in_parts(self, bucket, key, parts):
+    def put_in_parts(self, bucket, key, parts, numbers=None):
         which = {"Bucket": bucket, "Key": key}
         which["UploadId"] = self.client.create_multipart_upload(**which)["UploadId"]
         done = [
             {"PartNumber": number, "ETag": self.client.upload_part(**which, PartNumber=number, Body=part)["ETag"]}
-            for number, part in enumerate(parts, 1)
+            for number, part in zip(numbers or itertools.count(1), parts, strict=False)
         ]
         self.client.complete_multipart_upload(**which, MultipartUpload={"Parts": done})
+
+    def make_public(self, bucket, *, listed, keys=("*",), but=()):
+        """Says what a client without credentials may do."""
+        rules = [("Allow", "s3:GetObject", f"{bucket}/{key}") for key in keys]
+        rules += [("Deny", "s3:GetObject", f"{bucket}/{key}") for key in but]
+        rules += [("Allow", "s3:ListBucket", bucket)] * listed
+        statements = [
+            {"Effect": effect, "Principal": "*", "Action": action, "Resource": f"arn:aws:s3:::{resource}"}
+            for effect, action, resource in rules
+        ]
+        policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
+        self.client.put_bucket_policy(Bucket=bucket, Policy=policy)
 
     def keys(self, bucket):
         return [each["Key"] for each in self.client.list_objects_v2(Bucket=bucket).get("Contents", [])]

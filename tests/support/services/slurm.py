@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from support.commands import wait_until
@@ -75,6 +77,7 @@ class Slurm:
         self._start("munged", "--foreground", "--force", *options)
         wait_until((self._folder / "munge.socket").exists, "munge listens")
         self._start("slurmctld", "-D", "-c")
+        self._controller = self._daemons[-1]
         self._start("slurmd", "-D", "-N", "n1")
         self._start("slurmd", "-D", "-N", "n2")
         _poll(self._is_idle, "both nodes are idle")
@@ -82,6 +85,20 @@ class Slurm:
     def call(self, *command):
         words = [str(word) for word in command]
         return subprocess.run(words, env=self._environment, capture_output=True, text=True, check=True).stdout.strip()
+
+    def impatient(self):
+        """The variables with which Slurm's commands give up on a silent controller after two seconds, and not ten."""
+        (self._folder / "impatient.conf").write_text(f"Include {self._folder}/slurm.conf\nMessageTimeout=2\n")
+        return {"SLURM_CONF": str(self._folder / "impatient.conf")}
+
+    @contextmanager
+    def silent(self):
+        """The controller takes requests meanwhile, and carries them out afterwards."""
+        self._controller.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._controller.send_signal(signal.SIGCONT)
 
     def wait_for(self, job, value, field="State"):
         _poll(lambda: self.call("squeue", "-h", "-t", "all", "-j", job, "-O", field) == value, f"{job} has {value}")

@@ -6,8 +6,13 @@ from typing import Literal, Protocol
 
 from relight.jobs.job import Job, Spec
 from relight.jobs.request import Resources
+from relight.util.errors import CommandError
 
 StopReason = Literal["none", "requeued", "preempted", "timed-out", "cancelled"]
+
+
+class UnconfirmedSubmission(CommandError):
+    """The back end gave no answer, and may have taken the job all the same. So the job's folder has to stay."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,13 +20,14 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from relight.diagnose.text import decode
+from relight.jobs.envs.image import image_version, unpack, unpacked_folder
 from relight.jobs.envs.python_env import ENTRY, Runtime
 from relight.jobs.provenance import package_versions
 from relight.jobs.user_dirs import cache_home
 from relight.util.console import say
 from relight.util.errors import CommandError, explain_os_error
 from relight.util.files import display_path
-from relight.util.locks import locked
+from relight.util.leases import leased
 
 _PACKAGE = ENTRY.parents[1]
 _OLDEST_PYTHON = [3, 10]
@@ -60,17 +61,19 @@ def plan_runtime(requirements: Path | None, image: Path | None) -> Runtime:
         requirements=str(requirements.absolute()) if requirements else None,
         image=str(image.absolute()) if image else None,
         container_program=program,
+        unpacked_image=unpacked_folder(image) if image else None,
     )
 
 
 def build(runtime: Runtime) -> None:
     """Build the environment unless it is cached. This happens at submission: a node often reaches no package index."""
+    unpack(runtime)
     if runtime.overlay is None or Path(runtime.overlay, _READY).exists():
         return
     overlay = Path(runtime.overlay)
     waiting = functools.cache(lambda: say("relight: waiting for another submit that builds the same environment."))
     explained = explain_os_error(f"cannot build {overlay}", "XDG_CACHE_HOME names another place.")
-    with explained, locked(overlay.with_suffix(".lock"), waiting):
+    with explained, leased(overlay.with_suffix(".lock"), waiting):
         if not (overlay / _READY).exists():
             say(f"relight: building the job's environment in {overlay}")
             _build_anew(runtime, overlay)
@@ -129,7 +132,7 @@ def _own_dependencies() -> list[str]:
 
 
 def _image_facts(image: Path) -> Iterator[object]:
-    yield str(image.resolve()), image.stat().st_size, image.stat().st_mtime_ns
+    yield image_version(image)
     yield from (hashlib.sha256(path.read_bytes()).digest() for path in sorted(_PACKAGE.rglob("*.py")))
 
 

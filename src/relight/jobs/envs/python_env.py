@@ -22,6 +22,7 @@ class Runtime:
     requirements: str | None = None
     image: str | None = None
     container_program: str | None = None
+    unpacked_image: str | None = None  # a folder that runs in place of a packed image, if it could be made
 
     def relight(self, *arguments: str) -> list[str]:
         return [self.python, self.entry, *arguments]
@@ -32,7 +33,11 @@ class Runtime:
             return list(command)
         shared = dict.fromkeys(os.path.abspath(folder) for folder in (*folders, self.overlay) if folder)
         mounts = [word for folder in shared for word in ("--mount", _mount(folder))]
-        return [self.container_program, "--quiet", "exec", *(["--nv"] if gpus else []), *mounts, self.image, *command]
+        start = [self.container_program, "--quiet", "exec", *(["--nv"] if gpus else []), *mounts]
+        if self.unpacked_image and os.path.isdir(self.unpacked_image):
+            # On Lustre or GPFS an overlay would be served by a FUSE process again. Older versions ignore the variable.
+            return ["env", "APPTAINER_UNDERLAY=1", *start, self.unpacked_image, *command]
+        return [*start, self.image, *command]
 
     def variables(self) -> dict[str, str]:
         """Return the variables that make `python` and `pip` the job's own, in a shell and in a subprocess."""

@@ -29,11 +29,14 @@ class MirrorSync:
 
     def fetch(self, progress: Callable[[str], None]) -> None:
         """Fetch a newer checkpoint. Fails only if the folder has none: starting anew could replace the mirror's."""
+        if self._url and not list_checkpoints(self._run)[0]:
+            Location.parse(self._url)
+            from relight.s3.outages import outlasting_outages  # Needs the s3 extra, which `parse` has checked.
+
+            return outlasting_outages(lambda: self._connect(progress), progress)
         try:
             self._connect(progress)
         except CommandError as error:
-            if not list_checkpoints(self._run)[0]:
-                raise
             self._failed(error)
 
     def start(self) -> None:

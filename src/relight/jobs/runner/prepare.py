@@ -74,9 +74,13 @@ class Preparation:
         if url and folder:
             try:
                 location = Location.parse(url)
-                from relight.s3.stage import stage  # Needs the s3 extra, which `parse` has checked.
+                from relight.s3.outages import outlasting_outages  # Needs the s3 extra, which `parse` has checked.
+                from relight.s3.stage import stage
 
-                stats = stage(location, folder, self._progress)
+                verify = not self._job.spec.no_verify
+                stats = outlasting_outages(
+                    lambda: stage(location, folder, self._progress, verify=verify), self._progress
+                )
             except CommandError as error:
                 raise CommandError(f"Staging failed: {error}") from error
             say(f"relight: {url} is in {display_path(folder)} on {self._node.name}. {stats}.")

@@ -15,6 +15,20 @@ _CLIENT_VARIABLES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _JOB_FIELDS = "JobID State StartTime NodeList TimeLeft TimeLimit Partition RestartCnt PreemptTime Name Reason"
 
+# Slurm's words for a controller that is down or busy: when a request has surely had no effect, and when it may have.
+_NOT_TAKEN = r"connect failure|standby mode|Rate limit|try again later"
+_UNANSWERED = (
+    r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection (reset|refused)|missing socket|Unexpected message"
+)
+
+
+class Unavailable(CommandError):
+    """Slurm's controller is down or busy, which may pass."""
+
+
+class Unanswered(Unavailable):
+    """No answer came, so the controller may have carried the request out, or may yet."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SqueueRow:
@@ -46,59 +60,99 @@ class SinfoRow:
     max_nodes: int | None
 
 
-def call(command: Sequence[str], *, given: str | None = None, without: Collection[str] = ()) -> str:
+def call(
+    command: Sequence[str],
+    *,
+    given: str | None = None,
+    without: Collection[str] = (),
+    cluster: str | None = None,
+    timeout_s: float = _WAIT_S,
+) -> str:
     """Run a Slurm command with `given` as its input, less the variables in `without`, and return its output."""
-    variables = {name: value for name, value in outside_any_job().items() if name not in without}
+    variables = {name: value for name, value in variables_for(cluster).items() if name not in without}
     if command[0] != "sbatch":  # It would hand these on to the job.
         variables = {name: value for name, value in variables.items() if not name.startswith(_CLIENT_VARIABLES)}
         variables["SLURM_TIME_FORMAT"] = "standard"
     try:
         done = subprocess.run(
-            command, input=os.fsencode(given or ""), env=variables, capture_output=True, timeout=_WAIT_S
+            command, input=os.fsencode(given or ""), env=variables, capture_output=True, timeout=timeout_s
         )
     except FileNotFoundError as error:
         hint = "Slurm's commands are on the cluster's login node."
         raise CommandError(f"{command[0]} is not on the PATH. {hint}") from error
     except subprocess.TimeoutExpired as error:
-        raise CommandError(f"{command[0]} gave no answer in {_WAIT_S} s") from error
+        raise Unanswered(f"{command[0]} gave no answer in {timeout_s:g} s") from error
     if done.returncode:
         lines = os.fsdecode(done.stderr or done.stdout).strip().splitlines()
         said = (re.sub(r"^\w+: (?:error: |fatal: )?|^slurm_\w+ error: ", "", line) for line in lines)
-        raise CommandError(f"{command[0]} says: {'; '.join(dict.fromkeys(said))}")
+        message = f"{command[0]} says: {'; '.join(dict.fromkeys(said))}"
+        if re.search(_UNANSWERED, message):
+            raise Unanswered(message)
+        raise Unavailable(message) if re.search(_NOT_TAKEN, message) else CommandError(message)
     return os.fsdecode(done.stdout)
 
 
-def outside_any_job() -> dict[str, str]:
-    """Return the environment without what an enclosing job has set, which would contradict a new job's settings."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return dict(os.environ)
-    return {
-        name: value for name, value in os.environ.items() if not name.startswith("SLURM") or name in _SITE_VARIABLES
-    }
+def variables_for(cluster: str | None) -> dict[str, str]:
+    """Return the environment in which Slurm's commands ask a cluster: "" is the local one, and None the user's choice.
+
+    It lacks what an enclosing job has set, which would contradict a new job's settings.
+    """
+    variables = dict(os.environ)
+    if "SLURM_JOB_ID" in variables:
+        variables = {
+            name: value for name, value in variables.items() if not name.startswith("SLURM") or name in _SITE_VARIABLES
+        }
+    if cluster is not None:
+        variables.pop("SLURM_CLUSTERS", None)
+    return variables | ({"SLURM_CLUSTERS": cluster} if cluster else {})
 
 
-def queued_jobs(job_id: str | None = None) -> dict[str, SqueueRow]:
+def queued_jobs(
+    job_id: str | None = None, cluster: str | None = None, timeout_s: float = _WAIT_S
+) -> dict[str, SqueueRow]:
     """Return squeue's row for one job or for all of the user's, by id."""
     fields = ",".join(f"{name}:|" for name in _JOB_FIELDS.split())
     which = f"--jobs={job_id}" if job_id else f"--user={os.getuid()}"
+    command = ["squeue", "--noheader", "--all", "--federation", "--states=all", which, f"--Format={fields}"]
     try:
-        lines = call(["squeue", "--noheader", "--all", "--states=all", which, f"--Format={fields}"]).splitlines()
+        lines = call(command, cluster=cluster, timeout_s=timeout_s).splitlines()
     except CommandError as error:
         if "Invalid job id" not in str(error):
             raise
         lines = []
     rows = ([word.strip() for word in line.split("|")] for line in lines)
-    return {row[0]: _squeue_row(row) for row in rows if len(row) > len(_JOB_FIELDS.split())}
+    jobs = [_squeue_row(row) for row in rows if len(row) > len(_JOB_FIELDS.split())]
+    # In a federation, each cluster that has not got the job keeps a revoked copy.
+    return {job.id: job for job in sorted(jobs, key=lambda job: job.state != "REVOKED")}
 
 
-def sinfo_rows() -> list[SinfoRow]:
-    lines = call(["sinfo", "--noheader", "--all", "--Node", "--exact", "--format=%P|%c|%m|%l|%s|%G"]).splitlines()
+def sinfo_rows(cluster: str | None = None) -> list[SinfoRow]:
+    command = ["sinfo", "--noheader", "--all", "--Node", "--exact", "--format=%P|%c|%m|%l|%s|%G"]
+    lines = call(command, cluster=cluster).splitlines()
     return [_sinfo_row(*row) for line in lines if len(row := line.split("|")) == 6]
+
+
+def default_cores_per_gpu(partition: str | None) -> int:
+    """Return how many cores the site gives a job for each GPU unasked, or 0. Of several partitions the least counts."""
+    pattern = r"DefCpuPerGPU=([0-9]+)"
+    of_site = re.findall(pattern, call(["scontrol", "show", "config"]))
+    counts = []
+    for line in call(["scontrol", "--all", "--oneliner", "show", "partition"]).splitlines():
+        wanted = {f"PartitionName={name}" for name in partition.split(",")} if partition else {"Default=YES"}
+        if not wanted.isdisjoint(line.split()):
+            counts.append(int([*re.findall(pattern, line), *of_site, 0][0]))
+    return min(counts, default=0)
 
 
 def node_names(nodes: str) -> list[str]:
     """Expand a list such as `n[1-2]`, in Slurm's own order."""
-    return call(["scontrol", "show", "hostnames", nodes]).split()
+    return call(["scontrol", "show", "hostnames", nodes], cluster="").split()
+
+
+def version() -> tuple[int, ...]:
+    """Return the year and month of Slurm's release, or nothing if it does not tell."""
+    found = re.search(r"([0-9]+)\.([0-9]+)", call(["srun", "--version"]))
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _squeue_row(row: list[str]) -> SqueueRow:

@@ -5,22 +5,16 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from relight.jobs.backends.slurm.options import READ_VARIABLES, cores_of_task, merged
 from relight.jobs.envs.python_env import own_command
 from relight.jobs.job import Job, Spec
 from relight.jobs.request import Resources, duration_text
-from relight.util.errors import CommandError
 
 _MAX_MARGIN_S = 180
 _SHARE_OF_LIMIT = 4
-# relight finds the job by these, or starts its processes itself.
-_RESERVED = r"--(array|clusters|nodes|ntasks(-per-\w+)?|wrap|wait|chdir|output|error|open-mode|export|test-only)"
 # A variable outranks a line of the script, so it is dropped where the script has that line.
 _VARIABLES = {
     "--job-name": "SBATCH_JOB_NAME",
-    "--gres": "SBATCH_GRES",
-    "--mem": "SBATCH_MEM_PER_NODE",
-    "--time": "SBATCH_TIMELIMIT",
-    "--partition": "SBATCH_PARTITION",
     "--account": "SBATCH_ACCOUNT",
     "--qos": "SBATCH_QOS",
     "--constraint": "SBATCH_CONSTRAINT",
@@ -36,15 +30,6 @@ def margin_s(limit_s: int | None) -> int:
     return min(_MAX_MARGIN_S, limit_s // _SHARE_OF_LIMIT) if limit_s else _MAX_MARGIN_S
 
 
-def check_options(request: Resources) -> None:
-    for option in (*request.sbatch, f"--partition={request.partition or 'default'}"):
-        name = option.partition("=")[0]
-        if not re.fullmatch(r"--[a-z][a-z-]*", name) or not option.isprintable():
-            raise CommandError(f"{option!r} is not one long option of sbatch on one line, as in --sbatch=--qos=high")
-        if re.fullmatch(_RESERVED, name):
-            raise CommandError(f"relight sets sbatch's {name} itself, or cannot follow a job that has it")
-
-
 def job_name(job: Job, request: Resources) -> str:
     named = [option.partition("=")[2] for option in request.sbatch if option.startswith("--job-name=")]
     return named[-1] if named else re.sub(r"[^\w.-]+", "_", job.run.path.name, flags=re.ASCII)[:80]
@@ -53,14 +38,20 @@ def job_name(job: Job, request: Resources) -> str:
 def overriding_variables(job: Job, request: Resources) -> list[str]:
     """Return the SBATCH_ variables that would override a line of the script."""
     names = {option.partition("=")[0] for option in _options(job, request)}
-    return [*(_VARIABLES[name] for name in names & _VARIABLES.keys()), *(f"SBATCH_{name}" for name in _ALWAYS_DROPPED)]
+    outranking = [_VARIABLES[name] for name in names & _VARIABLES.keys()]
+    return [*outranking, *READ_VARIABLES, *(f"SBATCH_{name}" for name in _ALWAYS_DROPPED)]
+
+
+def is_script_of(job: Job, script: str) -> bool:
+    """Return whether a batch script that Slurm holds starts this job."""
+    return f" head {_word(str(job.path))} " in script
 
 
 def batch_script(job: Job, spec: Spec, run_arguments: Sequence[str]) -> str:
     nodes = spec.request.nodes
     srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--export=ALL", "--input=all", "--quiet"]
-    if spec.request.cores:  # Slurm 22.05 does not hand it down.
-        srun.append(f"--cpus-per-task={spec.request.cores}")
+    if cores := cores_of_task(spec.request):  # Slurm 22.05 does not hand it down.
+        srun.append(f"--cpus-per-task={cores}")
     parts = (own_command("head", job.path), srun, ["--", *run_arguments])
     lines = [
         "#!/bin/bash",
@@ -68,6 +59,11 @@ def batch_script(job: Job, spec: Spec, run_arguments: Sequence[str]) -> str:
         "",
         *([] if _is_nameable(job) else [f"exec >>{_word(str(job.log))} 2>&1"]),
         "trap '' USR1",
+        *(
+            ["unset SLURM_CLUSTERS  # The job asks the cluster that it runs on."]
+            if "SLURM_CLUSTERS" in os.environ
+            else []
+        ),
         f"cd {_word(spec.program.cwd or '.')} || exit",
         "",
         "# The head calls srun twice. First each node is checked, and stages the data. Then each starts `relight run`",
@@ -84,7 +80,8 @@ def _options(job: Job, request: Resources) -> list[str]:
         "nodes": request.nodes,
         "ntasks-per-node": 1,
         "gres": f"gpu:{request.gpus}" if request.gpus else None,
-        "cpus-per-task": request.cores,
+        "cpus-per-task": cores_of_task(request),
+        "mincpus": request.cores if "--exclusive" in request.sbatch else None,  # It only chooses among the nodes.
         "mem": None if request.memory_mib is None else f"{request.memory_mib}M",
         "time": request.time_s and duration_text(request.time_s),
         "partition": request.partition,
@@ -95,7 +92,7 @@ def _options(job: Job, request: Resources) -> list[str]:
     }
     own = [f"--{name}={value}" for name, value in settings.items() if value is not None]
     own += [] if request.has_option("--no-requeue") else ["--requeue"]
-    return [*(option for option in own if not request.has_option(option.partition("=")[0])), *request.sbatch]
+    return merged(own, request)
 
 
 def _is_nameable(job: Job) -> bool:
