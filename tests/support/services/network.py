@@ -13,9 +13,12 @@ _OWN = "/proc/thread-self/ns/net"
 class Network:
     """Without the right to make a namespace, `is_private` is false and the machine's own loopback serves."""
 
-    def __init__(self):
+    def __init__(self, of_process=None):
         self._libc = ctypes.CDLL(None, use_errno=True)
-        self.is_private = False
+        self.is_private = of_process is not None
+        if of_process:  # It has made one for itself.
+            self._inside = os.open(f"/proc/{of_process}/ns/net", os.O_RDONLY)
+            return
         if shutil.which("ip") and os.path.exists(_OWN):
             self._outside = os.open(_OWN, os.O_RDONLY)
             self.is_private = self._libc.unshare(_CLONE_NEWNET) == 0
