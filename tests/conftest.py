@@ -86,8 +86,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.accelerator)
         if item.get_closest_marker("stand_in") and not cuda_host.is_loaded():
             item.add_marker(pytest.mark.skip(reason="it needs the CUDA stand-in's counters, limits or second GPU"))
-    # Slurm's tests wait and hardly compute, so one worker takes them first while the others keep the cores busy.
-    items.sort(key=lambda item: "slurm" not in item.nodeid)
+    # The clusters' tests wait and hardly compute, so one worker takes them first while the others keep the cores busy.
+    items.sort(key=lambda item: ("test_kubernetes" not in item.nodeid, "slurm" not in item.nodeid))
 
 
 @pytest.hookimpl(wrapper=True)

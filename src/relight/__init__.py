@@ -5,12 +5,18 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from relight.client import Job, submit
     from relight.memory.estimate.summary import summary
     from relight.runtime.run import Run
 
-__all__ = ["Run", "protect", "restore", "summary"]
-# These import torch, which the commands must not.
-_LATE = {"Run": "relight.runtime.run", "summary": "relight.memory.estimate.summary"}
+__all__ = ["Job", "Run", "protect", "restore", "submit", "summary"]
+# The first two import torch, which the commands and the job client must not.
+_LATE = {
+    "Run": "relight.runtime.run",
+    "summary": "relight.memory.estimate.summary",
+    "Job": "relight.client",
+    "submit": "relight.client",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,7 @@ def _isolate(patch, home):
         "AWS_SHARED_CREDENTIALS_FILE": home / "aws-credentials",
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
+        "KUBECONFIG": home / "no-cluster",
         "XDG_STATE_HOME": home / "state",
         "XDG_CACHE_HOME": home / "cache",
     }

@@ -61,7 +61,7 @@ def test_a_dry_run_prints_the_script_with_the_projects_defaults(call, project, m
         ("", ["submit", "--container=train.py", "train.py"], "needs apptainer on the PATH"),
         ("", ["submit", "--dir=train.py", "train.py"], "cannot write to train.py"),
         ("gpu = 1", ["submit", "train.py"], "pyproject.toml: [tool.relight] has no setting gpu. Is it gpus?"),
-        ("gpus = 1.5", ["submit", "train.py"], "pyproject.toml: [tool.relight] gpus: '1.5' is not a valid integer"),
+        ("gpus = 1.5", ["submit", "train.py"], "pyproject.toml: [tool.relight] gpus: '1.5' is not a number"),
         ("gpus = true", ["submit", "train.py"], "gpus must be a string or a number"),
         ("gpus = ", ["submit", "train.py"], "pyproject.toml is not valid TOML"),
         ("", ["status", "17"], "there is no job 17"),

@@ -134,6 +134,14 @@ def summarises(code):
     assert result.largest_batch > 12
 
 
+def submits(code):
+    os.environ["XDG_STATE_HOME"] = os.path.abspath("state")
+    Path("train.py").write_text("import sys; print(sys.argv[1:])")
+    names = {"relight": relight}
+    exec(code, names)
+    assert (names["status"]["status"], "['--epochs', '3']" in names["job"].logs()) == ("finished", True)
+
+
 def simulates(code):
     names = {"torch": torch, "pytest": pytest}
     exec(code, names)

@@ -26,6 +26,7 @@ SCENES = {
     "run.epochs(": "resumes",
     "run.backward(": "splits",
     "relight.summary(": "summarises",
+    "relight.submit(": "submits",
     "sim.install(": "simulates",
     "from_pretrained(": "loads_pretrained",
 }

@@ -10,10 +10,9 @@ import click
 from relight.cli.errors import CliError
 from relight.cli.job_submit import submit
 from relight.cli.output import show
-from relight.jobs.client import JobClient, list_jobs
+from relight.jobs.client import JobClient, find_client, list_jobs
 from relight.jobs.progress import ProgressLine
-from relight.jobs.status_text import jobs_table, status_text
-from relight.report.text import saved_text
+from relight.jobs.status_text import jobs_table
 from relight.util.console import say
 from relight.util.errors import CommandError, RecordError
 
@@ -32,7 +31,7 @@ class _Jobs(click.Group):
 
 @click.group(cls=_Jobs, commands=[submit])
 def job() -> None:
-    """Run in the background or on Slurm: submit, follow, debug, cancel.
+    """Run in the background, on Slurm or on Kubernetes: submit, follow, debug, cancel.
 
     JOB is the id that submit has printed, or a run folder.
 
@@ -54,8 +53,8 @@ def status(name: str | None, as_json: bool) -> None:
       relight job status 4711
     """
     if name is not None:
-        found = JobClient.find(name).status()
-        show(json.dumps(found.to_json()) if as_json else status_text(found))
+        client = find_client(name)
+        show(json.dumps(client.status_json()) if as_json else client.status_text())
         return
     statuses, older = list_jobs(None if as_json else _MAX_ENDED_SHOWN)
     if as_json:
@@ -77,7 +76,7 @@ def logs(name: str, follow: bool, rank: int | None) -> None:
     Example:
       relight job logs -f --rank 1 4711
     """
-    for chunk in JobClient.find(name).logs(rank, follow=follow):
+    for chunk in find_client(name).logs(rank, follow=follow):
         click.echo(chunk, nl=False)
 
 
@@ -91,15 +90,15 @@ def cancel(name: str, force: bool) -> None:
     Example:
       relight job cancel 4711
     """
-    client = JobClient.find(name)
+    client = find_client(name)
     with ProgressLine() as progress:
         was_active = client.cancel(progress, force=force)
-    report = client.status().report
+    outcome = client.status_json()["status"]
     if not was_active:
-        say(f"relight: job {client.job.id} has ended already: {report.status}.")
+        say(f"relight: job {client.id} has ended already: {outcome}.")
         return
-    what = "is cancelled" if report.status == "interrupted" else f"has {report.status} meanwhile"
-    say(f"relight: job {client.job.id} {what}." + (f"\n{saved_text(report.checkpoint)}" if report.checkpoint else ""))
+    what = "is cancelled" if outcome == "interrupted" else f"has {outcome} meanwhile"
+    say(f"relight: job {client.id} {what}.\n{client.saved_text()}".rstrip())
 
 
 @job.command()

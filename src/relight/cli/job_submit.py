@@ -15,7 +15,7 @@ from relight.cli.run import check_ranks, run
 from relight.jobs.backends.registry import BACKENDS
 from relight.jobs.client import JobClient
 from relight.jobs.defaults import read_defaults
-from relight.jobs.request import parse_duration_s, parse_memory_mib
+from relight.jobs.request import parse_duration_s, parse_gpus, parse_label, parse_memory_mib, parse_volume
 from relight.jobs.submit import SubmitOptions, dry_run
 from relight.record.launchers import is_launcher
 from relight.util.console import say
@@ -30,10 +30,10 @@ _RUN_PARAMETERS = [option for option in run.params if not getattr(option, "hidde
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
     name = "text"
 
-    def __init__(self, parse: Callable[[str], int]) -> None:
+    def __init__(self, parse: Callable[[str], object]) -> None:
         self._parse = parse
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
         try:
             return self._parse(value)
         except CommandError as error:
@@ -48,8 +48,8 @@ class _Submit(click.Command):
         self.params += _RUN_PARAMETERS
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = {option.opts[0][2:]: option for option in self.params if option.opts[0].startswith("--")}
-        file, defaults = read_defaults([name for name in options if name not in _NEVER_A_DEFAULT])
+        options = {name: option for name, option in long_options().items() if name not in _NEVER_A_DEFAULT}
+        file, defaults = read_defaults(options)
         ctx.default_map = {str(options[name].name): value for name, value in defaults.items()}
         try:
             return super().parse_args(ctx, args)
@@ -63,18 +63,39 @@ class _Submit(click.Command):
 
 @click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
 @click.option("--on", type=click.Choice(list(BACKENDS)), default="local", show_default=True, help="Where to run.")
-@click.option("--nodes", metavar="N", type=click.IntRange(min=1), default=1, help="Slurm: how many nodes.")
+@click.option("--nodes", metavar="N", type=click.IntRange(min=1), default=1, help="On a cluster: how many nodes.")
 @click.option(
     "--gpus",
-    metavar="N",
-    type=click.IntRange(min=0),
-    help="GPUs on each node, each with a rank; 0 for the CPU only.  [default: one for each rank, where there are GPUs]",
+    metavar="[TYPE:]N",
+    type=_Parsed(parse_gpus),
+    help="GPUs on each node, each with a rank, as in 2 or a100:2; 0 for the CPU only.  "
+    "[default: one for each rank, where there are GPUs; none on Kubernetes]",
 )
-@click.option("--cores", metavar="N", type=click.IntRange(min=1), help="Slurm: cores on each node.")
-@click.option("--memory", metavar="SIZE", type=_Parsed(parse_memory_mib), help="Slurm: memory on each node, as in 64G.")
-@click.option("--time", metavar="TIME", type=_Parsed(parse_duration_s), help="Slurm: the limit, as in 12h or 12:00:00.")
+@click.option("--cores", metavar="N", type=click.IntRange(min=1), help="On a cluster: cores on each node.")
+@click.option(
+    "--memory", metavar="SIZE", type=_Parsed(parse_memory_mib), help="On a cluster: memory on each node, as in 64G."
+)
+@click.option(
+    "--time", metavar="TIME", type=_Parsed(parse_duration_s), help="On a cluster: the limit, as in 12h or 12:00:00."
+)
 @click.option("--partition", metavar="NAME", help="Slurm: the partition.")
 @click.option("--sbatch", metavar="OPTION", multiple=True, help="Slurm: one more option, as in --sbatch=--qos=high.")
+@click.option("--image", metavar="IMAGE", help="Kubernetes: the image, which has python3 and torch.")
+@click.option(
+    "--volume",
+    metavar="CLAIM:PATH",
+    type=_Parsed(parse_volume),
+    help="Kubernetes: the shared volume for the code and the run folder, and where this machine mounts it.",
+)
+@click.option("--namespace", metavar="NAME", help="Kubernetes: the namespace.  [default: kubectl's]")
+@click.option("--label", metavar="KEY=VALUE", type=_Parsed(parse_label), multiple=True, help="Kubernetes: a label.")
+@click.option(
+    "--pod-template",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="Kubernetes: a Pod in YAML, with tolerations, volumes, variables and the like.",
+)
+@click.option("--pin-code", is_flag=True, help="Run a copy of the project as it is now, less what git ignores.")
 @click.option(
     "--requirements",
     metavar="FILE",
@@ -96,7 +117,7 @@ class _Submit(click.Command):
 )
 @click.option("--no-verify", is_flag=True, help="Have --stage check only sizes, where ETags are not MD5 sums.")
 @click.option("--mirror", metavar="URL", help="Copy checkpoints to s3://bucket/prefix, and resume from those there.")
-@click.option("--dry-run", is_flag=True, help="Print the job's script, and submit nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the job's script or manifests, and submit nothing.")
 @click.pass_context
 def submit(ctx: click.Context, /, **given: Any) -> None:
     """Start a run in the background, or queue it, and print the job's id.
@@ -107,23 +128,36 @@ def submit(ctx: click.Context, /, **given: Any) -> None:
     Examples:
       relight job submit train.py --epochs 3
       relight job submit --on slurm --nodes 2 --gpus 4 --time 12h --stage s3://data/corpus train.py
+      relight job submit --on kubernetes --image pytorch/pytorch --volume shared:/work --gpus 2 --resume train.py
     """
-    runs_here = not (given["requirements"] or given["container"])
+    if given["dry_run"]:
+        click.echo(os.fsencode(dry_run(options_of(ctx))), nl=False)
+        return
+    job = JobClient.submit(options_of(ctx)).job
+    click.echo(job.id)
+    say(f"relight: submitted, with its run in {display_path(job.run.path)}. To follow it: relight job logs -f {job.id}")
+
+
+def long_options() -> dict[str, click.Option]:
+    """Return the command's options by their names, without the leading dashes."""
+    options = (option for option in submit.params if isinstance(option, click.Option))
+    return {option.opts[0][2:]: option for option in options if option.opts[0].startswith("--")}
+
+
+def options_of(ctx: click.Context) -> SubmitOptions:
+    """Return what a parsed call asks for. Raises CliError if its command cannot be run."""
+    given = dict(ctx.params)
+    given["gpus"], given["gpu_type"] = given["gpus"] or (None, None)
+    runs_here = not (given["requirements"] or given["container"] or given["on"] == "kubernetes")
     program = program_of(given["program"], given["arguments"], is_module=given["is_module"], runs_here=runs_here)
     if given["nproc"] and is_launcher(program.name):
         check_ranks(dataclasses.replace(program, nproc=given["nproc"]))
-    options = SubmitOptions(
+    return SubmitOptions(
         program=dataclasses.replace(program, nproc=given["nproc"]),
         run_options=_run_options(ctx, given),
         explicit=[name for name in given if ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE],
         **{name: given[name] for name in field_types(SubmitOptions) if name in given and name != "program"},
     )
-    if given["dry_run"]:
-        click.echo(os.fsencode(dry_run(options)), nl=False)
-        return
-    job = JobClient.submit(options).job
-    click.echo(job.id)
-    say(f"relight: submitted, with its run in {display_path(job.run.path)}. To follow it: relight job logs -f {job.id}")
 
 
 def _run_options(ctx: click.Context, given: dict[str, Any]) -> list[str]:
@@ -133,7 +167,7 @@ def _run_options(ctx: click.Context, given: dict[str, Any]) -> list[str]:
         flag, name, value = option.opts[0], str(option.name), given[str(option.name)]
         is_set = ctx.get_parameter_source(name) != ParameterSource.DEFAULT and value is not None and value is not False
         if flag.startswith("--") and name not in ("folder", "nproc") and is_set:
-            words.append(flag if value is True else f"{flag}={value}")
+            words += [flag] if value is True else [f"{flag}={each}" for each in (value if option.multiple else [value])]
     return words
 
 

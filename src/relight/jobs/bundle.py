@@ -36,6 +36,7 @@ _FILES = {
     "ranks/*/stack.txt": "a rank's Python stack",
     "jobs/*/job.json": "what was submitted, and the git commit",
     "jobs/*/job.sh": "the batch script",
+    "jobs/*/job.yaml": "the manifests",
     "jobs/*/job.log": "the end of the job's log",
     "jobs/*/doctor-*.txt": "the doctor's findings on a node",
     "jobs/*/packages.txt": "the job's packages",

@@ -6,16 +6,21 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from relight.jobs import submit
+from relight.jobs.backends.kubernetes.manifests import PYTHON
 from relight.jobs.backends.registry import BACKENDS, backend_of
 from relight.jobs.envs.python_env import own_command
 from relight.jobs.finalize import is_unended, record_end
 from relight.jobs.index import all_jobs, find_job
 from relight.jobs.job import Job
 from relight.jobs.logs import read_log
+from relight.jobs.remote import NAME_PATTERN, RemoteJob
 from relight.jobs.status import JobStatus, status_of, statuses_of
+from relight.jobs.status_text import status_text
 from relight.record.events.reader import read_run_state
+from relight.report.text import saved_text
 from relight.supervisor.watchdog.stacks import stacks_text
 from relight.util.console import say
 from relight.util.errors import CommandError
@@ -30,6 +35,7 @@ class JobClient:
 
     def __init__(self, job: Job) -> None:
         self.job, self._backend = job, backend_of(job)
+        self.id, self.poll_interval_s = job.id, self._backend.poll_interval_s
 
     @classmethod
     def submit(cls, options: submit.SubmitOptions) -> "JobClient":
@@ -42,6 +48,15 @@ class JobClient:
 
     def status(self) -> JobStatus:
         return status_of(self.job)
+
+    def status_json(self) -> dict[str, Any]:
+        return self.status().to_json()
+
+    def status_text(self) -> str:
+        return status_text(self.status())
+
+    def saved_text(self) -> str:
+        return saved_text(checkpoint) if (checkpoint := self.status().report.checkpoint) else ""
 
     def logs(self, rank: int | None, *, follow: bool) -> Iterator[bytes]:
         """Return the output of one rank or of all. With `follow` it goes on until the job has ended."""
@@ -93,7 +108,8 @@ class JobClient:
         """Return the words that run `command`, or else a shell, inside the job."""
         self._require_running()
         prefix = self._backend.on_node(self.job, node, terminal=terminal)
-        return [*prefix, *own_command("shell", self.job.path, json.dumps(command))]  # srun would split at a lone `:`.
+        entry = [PYTHON, self.job.spec.runtime.entry] if self.job.spec.request.pods else own_command()
+        return [*prefix, *entry, "shell", str(self.job.path), json.dumps(command)]  # srun would split at a lone `:`.
 
     def _require_running(self) -> JobStatus:
         status, name = self.status(), self.job.id
@@ -102,6 +118,16 @@ class JobClient:
         if status.is_over:
             raise CommandError(f"job {name} has ended: {status.report.status}. `relight job status {name}` says more.")
         return status
+
+
+def find_client(name: str) -> JobClient | RemoteJob:
+    """Return the job's client. For a job on Kubernetes whose folder is not here, that is one that asks the cluster."""
+    try:
+        return JobClient.find(name)
+    except CommandError:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise
+    return RemoteJob(name)
 
 
 def run_path(name: Path) -> Path:

@@ -3,9 +3,11 @@
 import difflib
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import click
 
 from relight.util.errors import CommandError, reason
 from relight.util.files import display_path
@@ -15,11 +17,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_PATHS = ("requirements", "container")
-_LISTS = ("sbatch",)
+_PATHS = ("requirements", "container", "pod-template")
 
 
-def read_defaults(options: Collection[str]) -> tuple[Path | None, dict[str, Any]]:
+def read_defaults(options: Mapping[str, click.Option]) -> tuple[Path | None, dict[str, Any]]:
     """Return the file and its values by option name. The values are text, as on the command line."""
     for file in (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents)):
         if table := _table_in(file):
@@ -44,16 +45,19 @@ def _table_in(file: Path) -> dict[str, Any] | None:
     return table
 
 
-def _checked(key: str, value: Any, file: Path, options: Collection[str]) -> str | list[str]:
+def _checked(key: str, value: Any, file: Path, options: Mapping[str, click.Option]) -> str | bool | list[str]:
     where = f"{display_path(file)}: [tool.relight]"
     if key not in options:
         like = difflib.get_close_matches(key, options, 1)
         raise CommandError(
             f"{where} has no setting {key}. " + (f"Is it {like[0]}?" if like else f"It takes {', '.join(options)}.")
         )
-    values = value if key in _LISTS and isinstance(value, list) else [value]
+    is_list = options[key].multiple
+    if options[key].is_flag and isinstance(value, bool):
+        return value
+    values = value if is_list and isinstance(value, list) else [value]
     if any(isinstance(item, bool | list | dict) for item in values):
-        raise CommandError(f"{where} {key} must be {'a list of strings' if key in _LISTS else 'a string or a number'}")
+        raise CommandError(f"{where} {key} must be {'a list of strings' if is_list else 'a string or a number'}")
     if key in _PATHS:
         return str(file.parent / os.path.expanduser(str(value)))
-    return list(map(str, values)) if key in _LISTS else str(value)
+    return list(map(str, values)) if is_list else str(value)

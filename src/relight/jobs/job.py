@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from relight.jobs.code.changes import SourceFile
+from relight.jobs.code.pin import Pinned
 from relight.jobs.envs.python_env import Runtime
 from relight.jobs.request import Resources
 from relight.record.config import Program
@@ -37,6 +39,7 @@ class Spec:
     no_verify: bool = False
     mirror: str | None = None
     git: dict[str, str | bool] | None = None
+    pinned: Pinned | None = None
 
 
 @dataclass(kw_only=True)
@@ -46,6 +49,8 @@ class Handle:
     id: str = ""
     process: dict[str, Any] | None = None
     cluster: str | None = None  # Slurm's, if one was chosen by name; empty for the local one; None if that is unknown
+    namespace: str | None = None
+    context: str | None = None  # kubectl's
 
 
 @dataclass(kw_only=True)
@@ -60,6 +65,7 @@ class State:
     warnings: list[str] = field(default_factory=list)
     mirrored_step: int | None = None
     mirror_problem: str | None = None
+    stop_reason: str | None = None  # what the back end has done to the latest start
     outcome: str | None = None  # once it is over for good
 
     @property
@@ -75,6 +81,13 @@ class NodeState:
     activity: str | None = None
     warnings: list[str] = field(default_factory=list)
     incident: dict[str, Any] | None = None
+
+
+@dataclass(kw_only=True)
+class Sources:
+    """The code of a job that is not pinned, as it was submitted."""
+
+    files: list[SourceFile] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -100,12 +113,21 @@ class Job:
         return self.path / "job.sh"
 
     @property
+    def manifests(self) -> Path:
+        return self.path / "job.yaml"
+
+    @property
+    def environment(self) -> Path:
+        """A link to the environment that a job on Kubernetes has built for its `--requirements`."""
+        return self.path / "environment"
+
+    @property
     def packages(self) -> Path:
         return self.path / "packages.txt"
 
     def rank_log(self, rank: int) -> Path:
         ranks = self.spec.request.nodes * (self.spec.program.nproc or 1)
-        if rank >= ranks:
+        if not 0 <= rank < ranks:
             raise CommandError(f"job {self.id} has " + (f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"))
         return self.run.rank_output(rank) if self.spec.program.nproc else self.run.output
 
@@ -144,19 +166,26 @@ class Job:
         replace_file(self.log, "")  # Slurm would make it readable for all.
 
     def read_handle(self) -> Handle:
-        return _read(Handle, self.path / "handle.json")
+        return read_record(Handle, self.path / "handle.json")
 
     def write_handle(self, handle: Handle) -> None:
         replace_json(self.path / "handle.json", vars(handle))
 
+    def write_sources(self, files: list[SourceFile]) -> None:
+        replace_json(self.path / "sources.json", dataclasses.asdict(Sources(files=files)))
+
+    def changed_files(self) -> list[str]:
+        """Return the source files that are no longer as they were at submission."""
+        return [file.path for file in read_record(Sources, self.path / "sources.json").files if file.has_changed()]
+
     def read_state(self) -> State:
-        return _read(State, self.path / "state.json")
+        return read_record(State, self.path / "state.json")
 
     def write_state(self, state: State) -> None:
         _write_if_possible(self.path / "state.json", state)
 
     def read_nodes(self) -> list[NodeState]:
-        return [_read(NodeState, path) for path in sorted(self.path.glob("node-*.json"))]
+        return [read_record(NodeState, path) for path in sorted(self.path.glob("node-*.json"))]
 
     def write_node(self, node: int, state: NodeState) -> None:
         _write_if_possible(self.path / f"node-{node}.json", state)
@@ -183,7 +212,8 @@ def _write_if_possible(path: Path, state: State | NodeState) -> None:
         replace_json(path, scrubbed_fields(vars(state), known_secrets()))
 
 
-def _read(kind: type[_Record], path: Path) -> _Record:
+def read_record(kind: type[_Record], path: Path) -> _Record:
+    """Return the file's record, or an empty one if it is missing or damaged."""
     try:
         return from_json(kind, read_versioned_json(path, FORMAT))
     except (RecordError, TypeError):

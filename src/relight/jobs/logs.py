@@ -1,6 +1,7 @@
 """Reads a log: its end, or all of it while it grows."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from relight.util.errors import explain_os_error
-from relight.util.files import display_path, open_to_read, read_tail
+from relight.util.files import display_path, open_private, open_to_read, read_tail
 
 _CHUNK_BYTES = 1 << 16
 _POLL_S = 0.25
@@ -26,6 +27,27 @@ def read_log(log: Path, may_grow: Callable[[], bool]) -> Iterator[bytes]:
     """Yield a log from its start, through every rotation, until it grows no more."""
     with explain_os_error(f"cannot read {display_path(log)}"):
         yield from _chunks(log, may_grow)
+
+
+class LogCopier:
+    """Copies what is added to a file to standard output. It keeps to whole lines, since several may take turns."""
+
+    def __init__(self, path: Path, *, from_end: bool = False) -> None:
+        self.path, self._offset = path, path.stat().st_size if from_end and path.exists() else 0
+
+    def open_to_append(self) -> BinaryIO:
+        return open(self.path, "ab", opener=open_private)
+
+    def copy(self, *, is_last: bool) -> None:
+        with suppress(OSError), open_to_read(self.path) as file:  # Opening is what makes NFS show new data.
+            file.seek(self._offset)
+            for chunk in _rest(file):
+                is_whole = is_last or len(chunk) == _CHUNK_BYTES
+                end = len(chunk) if is_whole else max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+                self._offset += sys.stdout.buffer.write(chunk[:end])
+                sys.stdout.buffer.flush()
+                if not is_whole:
+                    return
 
 
 def _chunks(log: Path, may_grow: Callable[[], bool]) -> Iterator[bytes]:

@@ -1,13 +1,37 @@
 """What a job asks for."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from relight.util.errors import CommandError
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MIB = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
+_DNS_NAME = r"[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?"
+_LABEL_PART = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodOptions:
+    """What a job on Kubernetes runs in. The field names are written to disk."""
+
+    image: str
+    claim: str
+    path: str  # at which the pods and the submitter mount the claim
+    namespace: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    template: str | None = None
+
+    @property
+    def mount_paths(self) -> list[str]:
+        """The path, and where it leads if it is a link here: a working directory is known only by the latter."""
+        return list(dict.fromkeys([self.path, os.path.realpath(self.path)]))
+
+    def holds(self, path: str | Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,11 +40,13 @@ class Resources:
 
     nodes: int = 1
     gpus: int = 0
+    gpu_type: str | None = None
     cores: int | None = None
     memory_mib: int | None = None  # 0: all of the node's
     time_s: int | None = None
     partition: str | None = None
     sbatch: list[str] = field(default_factory=list)
+    pods: PodOptions | None = None
 
     @property
     def resumes_by_itself(self) -> bool:
@@ -29,6 +55,28 @@ class Resources:
 
     def has_option(self, name: str) -> bool:
         return any(word.partition("=")[0] == name for word in self.sbatch)
+
+
+def parse_gpus(text: str) -> tuple[int, str | None]:
+    """Return the number and the type."""
+    found = re.fullmatch(rf"(?:({_LABEL_PART}):)?([0-9]{{1,6}})", text, re.ASCII)
+    if not found or (found[1] and not int(found[2])):
+        raise CommandError(f"{text!r} is not a number of GPUs: write 2, or with a type a100:2")
+    return int(found[2]), found[1]
+
+
+def parse_volume(text: str) -> tuple[str, str]:
+    """Return the claim and the path."""
+    found = re.fullmatch(rf"({_DNS_NAME}):(/[^:]*)", text)
+    if not found or not os.path.normpath(found[2]).strip("/"):
+        raise CommandError(f"{text!r} is not a claim and the absolute path to mount it at, as in shared:/home/jovyan")
+    return found[1], os.path.normpath(found[2])
+
+
+def parse_label(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(rf"((?:{_DNS_NAME}/)?{_LABEL_PART})=((?:{_LABEL_PART})?)", text, re.ASCII)):
+        raise CommandError(f"{text!r} is not a label that Kubernetes takes, such as kueue.x-k8s.io/queue-name=team")
+    return found[1], found[2]
 
 
 def parse_duration_s(text: str) -> int:

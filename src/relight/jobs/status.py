@@ -1,6 +1,7 @@
 """Works out a job's status: what its run folder says, corrected by what the back end knows."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from relight.record.events.reader import RunState, read_run_state
 from relight.record.metrics import RankMetrics, latest_figures
 from relight.report.report import Report
 from relight.util.errors import CommandError
+from relight.util.files import display_path
+from relight.util.format import listed
 
 _WORKER_FIELDS = ("rank", "step", "steps_per_s", "host_bytes", "host_limit_bytes", "device_bytes", "device_limit_bytes")
 
@@ -38,6 +41,17 @@ class JobStatus:
     def is_over(self) -> bool:
         return self.scheduler.phase == "over" or self.state.ended
 
+    @functools.cached_property
+    def changed_files(self) -> list[str]:
+        return list(map(display_path, self.job.changed_files()))
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self.changed_files:
+            return self.state.warnings
+        effect = " The job runs what is on disk at each start, unless it has --pin-code." if self.is_active else ""
+        return [*self.state.warnings, f"The code has changed since submission: {listed(self.changed_files)}.{effect}"]
+
     def to_json(self) -> dict[str, Any]:
         spec, state = self.job.spec, self.state
         mirror = {"url": spec.mirror, "step": state.mirrored_step, "problem": state.mirror_problem}
@@ -50,7 +64,8 @@ class JobStatus:
             "workers": [{name: getattr(worker, name) for name in _WORKER_FIELDS} for worker in self.workers],
             "mirror": mirror if spec.mirror else None,
             "git": spec.git,
-            "warnings": state.warnings,
+            "code": {"pinned": spec.pinned and display_path(self.job.run.code), "changed": self.changed_files},
+            "warnings": self.warnings,
         }
 
 

@@ -17,15 +17,21 @@ def status_text(status: JobStatus) -> str:
     spec, state, scheduler = status.job.spec, status.state, status.scheduler
     nodes, gpus = spec.request.nodes, spec.request.gpus
     facts = [spec.on, counted(nodes, "node")] if nodes > 1 else [spec.on]
-    facts.append(counted(gpus, "GPU") + (" each" if nodes > 1 else "") if gpus else "no GPU")
+    facts.append(
+        counted(gpus, f"{spec.request.gpu_type or ''} GPU".strip()) + (" each" if nodes > 1 else "")
+        if gpus
+        else "no GPU"
+    )
     if status.is_active and scheduler.nodes:
         facts.append(f"on {scheduler.nodes}")
     if status.is_active and scheduler.time_left_s is not None:
         facts.append(f"{duration_text(scheduler.time_left_s)} left")
+    if spec.pinned:
+        facts.append("pinned code")
     if state.starts > 1:
         facts.append(counted(state.starts - 1, "requeue"))
     lines = [f"job {status.job.id}: {status.report.status} ({', '.join(facts)})"]
-    lines += [f"  {line}" for line in (status.reason, *state.warnings, _mirror_line(status)) if line]
+    lines += [f"  {line}" for line in (status.reason, *status.warnings, _mirror_line(status)) if line]
     paragraphs = ["\n".join(lines), _workers_table(status.workers)]
     run_state = status.report.run_state
     if status.is_latest and not (state.ended and run_state.live) and (run_state.program or run_state.incidents):

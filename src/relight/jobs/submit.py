@@ -7,15 +7,20 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from relight.jobs.backends.base import Backend, UnconfirmedSubmission
+from relight.jobs.backends.kubernetes import volume
+from relight.jobs.backends.kubernetes.backend import find_namespace
 from relight.jobs.backends.registry import BACKENDS
 from relight.jobs.backends.slurm.options import settings_from_sbatch
+from relight.jobs.code.changes import source_files
+from relight.jobs.code.pin import Pin
 from relight.jobs.envs.build import build, plan_runtime
 from relight.jobs.finalize import is_unended, record_end
 from relight.jobs.job import Job, Spec, jobs_of, next_job
 from relight.jobs.provenance import git_state
-from relight.jobs.request import Resources
+from relight.jobs.request import PodOptions, Resources
 from relight.jobs.status import status_of, unrecorded_end
 from relight.record.config import Program
 from relight.record.events.reader import read_run_state
@@ -27,8 +32,7 @@ from relight.s3.location import Location
 from relight.util.console import say
 from relight.util.errors import CommandError, explain_os_error
 from relight.util.files import display_path
-
-_CLUSTER_OPTIONS = ("nodes", "cores", "memory", "time", "partition", "sbatch")
+from relight.util.format import listed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,11 +46,18 @@ class SubmitOptions:
     on: str = "local"
     nodes: int = 1
     gpus: int | None = None
+    gpu_type: str | None = None
     cores: int | None = None
     memory: int | None = None  # in MiB
     time: int | None = None  # in seconds
     partition: str | None = None
     sbatch: Sequence[str] = ()
+    image: str | None = None
+    volume: tuple[str, str] | None = None  # the claim and the path
+    namespace: str | None = None
+    label: Sequence[tuple[str, str]] = ()
+    pod_template: Path | None = None
+    pin_code: bool = False
     requirements: Path | None = None
     container: Path | None = None
     stage: str | None = None
@@ -57,30 +68,45 @@ class SubmitOptions:
 
 def dry_run(options: SubmitOptions) -> str:
     """Return the script that `submit` would start."""
-    backend, spec = _plan(options)
-    job = next_job(RunFolder((options.folder or RUNS / f"{Path(spec.program.title).stem}-N").absolute()))
+    backend, spec, pin = _plan(options)
+    job = next_job(RunFolder((options.folder or _runs(spec) / f"{Path(spec.program.title).stem}-N").absolute()))
+    if why := _why_unreachable(spec, options):
+        say(f"relight: warning: {why}")
+    spec = _placed(spec, job, pin)
     return backend.script(job, spec, _run_arguments(job, spec.program, options))
 
 
 def submit(options: SubmitOptions) -> Job:
     """Make the job's folder and hand the job to its back end. Raises CommandError or RecordError."""
-    backend, spec = _plan(options)
-    path = options.folder
+    backend, spec, pin = _plan(options)
+    if spec.request.pods:
+        find_namespace(spec.request.pods)  # Without the cluster or the claim, the paths do not matter.
+    if why := _why_unreachable(spec, options):
+        raise CommandError(why)
+    path, runs = options.folder, _runs(spec)
     earlier = _resumable_run(path) if path and RunFolder(path).header.exists() else None
     if spec.mirror:
         from relight.s3.mirror import Mirror  # Needs the s3 extra.
 
         if (index := Mirror(Location.parse(spec.mirror)).check(earlier)) and index.checkpoints:
             say(f"relight: {spec.mirror} holds this run up to step {index.checkpoints[0].step}.")
-    build(spec.runtime)
+    if not spec.request.pods:
+        try:
+            build(spec.runtime)
+        except CommandError as error:
+            raise CommandError(f"{error}, so nothing was submitted") from error
     is_new = not (path and path.exists())
-    with explain_os_error(f"cannot write to {display_path(path or RUNS)}", "Name another with --dir."):
-        run = earlier or (RunFolder.create(path) if path else RunFolder.create_numbered(RUNS, spec.program.title))
+    with explain_os_error(f"cannot write to {display_path(path or runs)}", "Name another with --dir."):
+        run = earlier or (RunFolder.create(path) if path else RunFolder.create_numbered(runs, spec.program.title))
         job = next_job(run)
-        job.create(spec)
+        job.create(spec := _placed(spec, job, pin))
     events_size = run.events.stat().st_size if run.events.exists() else 0
     EventWriter(run).queued()
     try:
+        if pin:
+            pin.copy_to(run)
+        else:
+            job.write_sources(source_files(options.program))
         backend.submit(job, spec, _run_arguments(job, spec.program, options))
     except UnconfirmedSubmission:
         raise
@@ -89,15 +115,20 @@ def submit(options: SubmitOptions) -> Job:
         with suppress(OSError):
             os.truncate(run.events, events_size)
         raise CommandError(str(error) if isinstance(error, CommandError) else f"cannot submit: {error}") from error
+    if spec.request.pods and pin and (unseen := pin.links_outside(spec.request.pods.holds)):
+        say(f"relight: warning: the pods will not see what git ignores outside the volume: {listed(unseen)}.")
+    if spec.request.pods and options.gpus is None:
+        say("relight: the job asks for no GPU. On Kubernetes that takes --gpus.")
     return job
 
 
-def _plan(options: SubmitOptions) -> tuple[Backend, Spec]:
+def _plan(options: SubmitOptions) -> tuple[Backend, Spec, Pin | None]:
     """Check the options, and fill in what they leave open. Builds and writes nothing."""
     backend = BACKENDS[options.on]()
     if options.on == "slurm":
         options = dataclasses.replace(options, **settings_from_sbatch(vars(options)))
-    request, nproc = _resources(options if backend.is_cluster else _without_cluster_options(options), backend)
+    options = _for_backend(options, backend)
+    request, nproc = _resources(options, backend)
     if not options.stage and "stage_dir" in options.explicit:
         raise CommandError("--stage-dir is where --stage puts its data, and there is no --stage")
     runtime = plan_runtime(options.requirements, options.container)
@@ -115,7 +146,29 @@ def _plan(options: SubmitOptions) -> tuple[Backend, Spec]:
         git=git_state(options.program.cwd or "."),
     )
     backend.check(request)
-    return backend, spec
+    with explain_os_error("--pin-code cannot read the project"):
+        return backend, spec, Pin(spec.program) if options.pin_code else None
+
+
+def _runs(spec: Spec) -> Path:
+    """Return the folder of numbered runs, which pods see only if it is on their volume."""
+    pods = spec.request.pods
+    return pods.path / RUNS if pods and not pods.holds(RUNS) else RUNS
+
+
+def _why_unreachable(spec: Spec, options: SubmitOptions) -> str | None:
+    run, pods = options.folder or _runs(spec) / "new", spec.request.pods
+    return volume.why_unreachable(pods, spec, run, is_pinned=options.pin_code) if pods else None
+
+
+def _placed(spec: Spec, job: Job, pin: Pin | None) -> Spec:
+    """Fill in what depends on the job's folder."""
+    if pin:
+        program, pinned = pin.program_in(job.run)
+        requirements = spec.runtime.requirements and pin.path_in(job.run, spec.runtime.requirements)
+        runtime = dataclasses.replace(spec.runtime, requirements=requirements)
+        spec = dataclasses.replace(spec, program=program, pinned=pinned, runtime=runtime)
+    return volume.in_pods(spec.request.pods, job, spec) if spec.request.pods else spec
 
 
 def _literal(folder: Path) -> str:
@@ -123,12 +176,20 @@ def _literal(folder: Path) -> str:
     return f"./{str(folder).replace('$', '$$')}"
 
 
-def _without_cluster_options(options: SubmitOptions) -> SubmitOptions:
-    """Drop the project's defaults for a cluster, and refuse such an option that was given for this job."""
-    for name in _CLUSTER_OPTIONS:
-        if name in options.explicit and (name, options.nodes) != ("nodes", 1):
-            raise CommandError(f"--{name} is for a cluster: add --on slurm, or leave it out")
-    return dataclasses.replace(options, nodes=1, cores=None, memory=None, time=None, partition=None, sbatch=())
+def _for_backend(options: SubmitOptions, backend: Backend) -> SubmitOptions:
+    """Drop the project's defaults for other back ends, and refuse such an option that was given for this job."""
+    unset: dict[str, Any] = {}
+    for field in dataclasses.fields(options):
+        takers = [f"--on {name}" for name, other in BACKENDS.items() if field.name in other().options]
+        if takers and field.name not in backend.options:
+            if field.name in options.explicit and getattr(options, field.name) != field.default:
+                what = "is for a cluster" if options.on == "local" else f"is not for --on {options.on}"
+                verb = "add" if options.on == "local" else "use"
+                raise CommandError(
+                    f"--{field.name.replace('_', '-')} {what}: {verb} {' or '.join(takers)}, or leave it out"
+                )
+            unset[field.name] = field.default
+    return dataclasses.replace(options, **unset)
 
 
 def _resources(options: SubmitOptions, backend: Backend) -> tuple[Resources, int | None]:
@@ -143,13 +204,31 @@ def _resources(options: SubmitOptions, backend: Backend) -> tuple[Resources, int
     request = Resources(
         nodes=options.nodes,
         gpus=gpus,
+        gpu_type=options.gpu_type,
         cores=options.cores or (nproc if not gpus else None),  # A site's default is one core, or some for each GPU.
         memory_mib=options.memory,
         time_s=options.time or None,
         partition=options.partition or None,
         sbatch=list(options.sbatch),
     )
+    if "image" in backend.options:  # A pod has the cores that are free, and a guess here would only hold it down.
+        request = dataclasses.replace(request, cores=options.cores, pods=_pod_options(options))
     return request, nproc
+
+
+def _pod_options(options: SubmitOptions) -> PodOptions:
+    if not options.image:
+        raise CommandError("--on kubernetes needs --image: one that has python3 and torch")
+    if not options.volume:
+        raise CommandError("--on kubernetes needs --volume CLAIM:PATH, a shared volume for the code and the run folder")
+    return PodOptions(
+        image=options.image,
+        claim=options.volume[0],
+        path=options.volume[1],
+        namespace=options.namespace or None,
+        labels=dict(options.label),
+        template=str(options.pod_template.absolute()) if options.pod_template else None,
+    )
 
 
 def _run_arguments(job: Job, program: Program, options: SubmitOptions) -> list[str]:

@@ -42,6 +42,7 @@ class RunFolder:
     output = _PathInFolder("output.log")
     checkpoints = _PathInFolder("checkpoints")
     jobs = _PathInFolder("jobs")
+    code = _PathInFolder("code")
     failed_batch = _PathInFolder("failed-batch.json")
     failed_tensors = _PathInFolder("failed-batch.safetensors")
     forwarding = _PathInFolder("moved-to")

@@ -23,6 +23,8 @@ from relight.util.descriptors import mark_as_followed
 from relight.util.entrypoints import EntryPoint
 from relight.util.signals import PASSED_ON, exit_by_signal
 
+_EXIT_WAIT_S = 15.0
+
 
 def main() -> None:
     mark_as_followed()
@@ -63,12 +65,19 @@ def main() -> None:
 
 
 def _pass_signals_on() -> None:
+    number = 0
     while True:
-        number = signal.sigwait(PASSED_ON)
+        is_new = True
+        if number != signal.SIGTERM:
+            number = signal.sigwait(PASSED_ON)
+        elif received := signal.sigtimedwait(PASSED_ON, _EXIT_WAIT_S):
+            number = received.si_signo
+        else:  # Once its ranks have ended, torchrun would wait five minutes for a node that is gone.
+            is_new = False
         children = psutil.Process().children()
         if not children:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             exit_by_signal(number)
-        for child in children:
+        for child in children if is_new else ():
             with contextlib.suppress(psutil.Error):
                 child.send_signal(number)

@@ -192,7 +192,8 @@ ROWS = (
         ),
         advice=(
             "Use fewer DataLoader workers, each of which may copy the dataset, or a smaller batch.",
-            "Ask for more memory (Slurm: --mem), and load a large checkpoint with mmap=True, not once for each rank.",
+            "Ask for more memory (--memory, or Slurm's --mem), "
+            "and load a large checkpoint with mmap=True, not once for each rank.",
         ),
         follows=("shared-memory-full",),
         retryable=True,

@@ -8,7 +8,7 @@ from relight.jobs.job import Job, Spec
 from relight.jobs.request import Resources
 from relight.util.errors import CommandError
 
-StopReason = Literal["none", "requeued", "preempted", "timed-out", "cancelled"]
+StopReason = Literal["none", "requeued", "preempted", "evicted", "timed-out", "cancelled"]
 
 
 class UnconfirmedSubmission(CommandError):
@@ -65,7 +65,7 @@ class Backend(Protocol):
     """
 
     id_pattern: str  # a regular expression for its job ids
-    is_cluster: bool  # whether it takes the options for nodes, cores, memory, time and partition
+    options: tuple[str, ...]  # those that it takes, of the fields of `SubmitOptions` that not every back end does
     poll_interval_s: float  # how often a command that follows a job may ask for its status
 
     def has_gpus(self, partition: str | None) -> bool:
@@ -75,7 +75,7 @@ class Backend(Protocol):
         """Refuse an impossible request before anything is built for it."""
 
     def script(self, job: Job, spec: Spec, run_arguments: Sequence[str]) -> str:
-        """Return what would be started, as a shell script."""
+        """Return what would be started, as a shell script or as manifests."""
 
     def submit(self, job: Job, spec: Spec, run_arguments: Sequence[str]) -> None:
         """Start or queue the job's controller, and write the job's handle."""

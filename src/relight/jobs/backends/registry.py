@@ -1,15 +1,20 @@
-"""The table of back ends. A new one needs a row here, and nothing else outside its own package."""
+"""The table of back ends."""
 
 from collections.abc import Callable
 
 from relight.jobs.backends.base import Backend
+from relight.jobs.backends.kubernetes.backend import KubernetesBackend
 from relight.jobs.backends.local.backend import LocalBackend
 from relight.jobs.backends.slurm.backend import SlurmBackend
 from relight.jobs.job import Job
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 
-BACKENDS: dict[str, Callable[[], Backend]] = {"local": LocalBackend, "slurm": SlurmBackend}
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "local": LocalBackend,
+    "slurm": SlurmBackend,
+    "kubernetes": KubernetesBackend,
+}
 
 
 def backend_of(job: Job) -> Backend:

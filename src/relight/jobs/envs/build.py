@@ -121,7 +121,7 @@ def _call(runtime: Runtime, command: list[str], what: str) -> None:
     folders = [os.getcwd(), os.path.dirname(runtime.requirements or "")]
     # Standard output is for the job's id alone.
     if subprocess.run(runtime.entered(command, folders, gpus=False), stdin=subprocess.DEVNULL, stdout=2).returncode:
-        raise CommandError(f"{what} failed, as it says above, so nothing was submitted")
+        raise CommandError(f"{what} failed, as it says above")
 
 
 def _own_dependencies() -> list[str]:

@@ -47,6 +47,8 @@ class Runtime:
         path = os.environ.get("PATH", os.defpath)
         if self.overlay:
             return {"PATH": programs + os.pathsep + path, "VIRTUAL_ENV": self.overlay}
+        if not programs:  # In a pod it is the image's own.
+            return {}
         is_only_a_tool = importlib.util.find_spec("torch") is None  # as under pipx
         return {} if is_only_a_tool or programs in path.split(os.pathsep) else {"PATH": programs + os.pathsep + path}
 

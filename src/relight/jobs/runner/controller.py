@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from relight.incidents.incident import Incident
+from relight.jobs.backends.kubernetes.volume import build_in_pod
 from relight.jobs.backends.registry import backend_of
 from relight.jobs.envs.python_env import own_command
 from relight.jobs.finalize import is_unended, job_incident, last_lines, lives_here, record_end
@@ -45,7 +46,7 @@ class JobController:
 
     def run(self) -> int:
         """Run this start of the job, and return the exit code."""
-        self._state.starts += 1
+        self._state.starts, self._state.stop_reason = self._state.starts + 1, None
         self._state.outcome, self._state.warnings, self._state.log_offset = None, [], 0
         if self._state.starts > 1:
             with suppress(OSError):
@@ -58,6 +59,7 @@ class JobController:
         self._run_phases()
         stop = self._allocation.stop_reason()
         stop = "timed-out" if stop == "none" and self._time_is_up else stop
+        self._state.stop_reason = stop
         if stop == "cancelled":  # Slurm forgets that after some minutes.
             with suppress(OSError):
                 self._job.mark_cancelled()
@@ -74,7 +76,7 @@ class JobController:
 
     def _run_phases(self) -> None:
         try:
-            for phase in (self._wait_for_resources, self._fetch_from_mirror, self._prepare, self._train):
+            for phase in (self._wait_for_resources, self._fetch_from_mirror, self._build, self._prepare, self._train):
                 if not self._should_stop():
                     phase()
         except _Failed as failure:
@@ -106,9 +108,21 @@ class JobController:
                 raise _Failed(job_incident("exception", f"The mirror cannot be used: {error}")) from error
         self._note_activity(None)
 
+    def _build(self) -> None:
+        """Install the requirements of a job on Kubernetes. Before it has started, nobody knows its image's Python."""
+        if self._job.spec.request.pods and self._job.spec.runtime.overlay and not self._job.environment.exists():
+            self._note_activity("It is installing its requirements.")
+            try:
+                build_in_pod(self._job)
+            except CommandError as error:
+                failure = job_incident("exception", f"The job's requirements cannot be installed: {error}")
+                raise _Failed(failure.with_details(*last_lines(self._job))) from error
+            self._note_activity(None)
+
     def _prepare(self) -> None:
         spec = self._job.spec
-        if spec.git and (now := git_state(spec.program.cwd or ".")) and now["commit"] != spec.git.get("commit"):
+        now = git_state(spec.program.cwd or ".") if spec.git and not spec.pinned else None
+        if spec.git and now and now["commit"] != spec.git.get("commit"):
             self._warn(
                 f"The code is at commit {now['commit']} now, and was at {spec.git.get('commit')} when submitted."
             )

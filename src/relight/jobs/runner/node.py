@@ -35,9 +35,12 @@ class Node:
         spec, data = self.job.spec, self.data_folder()
         script = [Path(self.cwd, spec.program.name).parent] if spec.program.is_script else []
         folders: list[str | Path] = [self.cwd, *script, self.job.run.path, *([data] if data and data.is_dir() else [])]
+        folders += [spec.pinned.source] if spec.pinned else []  # The copy has links to it.
         return spec.runtime.entered(command, folders, gpus=spec.request.gpus > 0)
 
     def variables(self) -> dict[str, str]:
         data = self.data_folder()
         own = self.job.spec.runtime.variables() | ({"RELIGHT_DATA": str(data)} if data else {})
+        if (pinned := self.job.spec.pinned) and pinned.import_paths:
+            own["PYTHONPATH"] = os.pathsep.join(filter(None, [*pinned.import_paths, os.environ.get("PYTHONPATH")]))
         return {"PYTHONUNBUFFERED": "1", **os.environ, **own}  # A log that is followed must not lag.

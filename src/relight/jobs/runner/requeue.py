@@ -20,7 +20,7 @@ _MAX_FRUITLESS_STARTS = 2
 _NO_PROGRESS = f"It is not requeued, since {_MAX_FRUITLESS_STARTS} starts in a row ended with no new checkpoint."
 _NO_RERUN = (
     "It is not started again: without --resume or a relight.Run the script would begin anew, and might overwrite its "
-    "own files. If it resumes by itself, submit it with --sbatch=--requeue."
+    "own files. On Slurm, if it resumes by itself, submit it with --sbatch=--requeue."
 )
 
 
@@ -112,6 +112,7 @@ class RequeuePolicy:
 
     def _give_up(self, stop: StopReason, why: str) -> None:
         cause, what = ("time-limit", "reached its time limit") if stop == "timed-out" else ("killed", f"was {stop}")
+        what = "lost a pod (evicted, deleted, suspended or killed)" if stop == "evicted" else what
         incident = job_incident(cause, f"The job {what}.", read_run_state(self._job.run).steps).with_details(why)
         folder = shlex.quote(display_path(self._job.run.path))
         incident = replace(incident, advice=[f"To go on from what is saved, submit it again with --dir {folder}"])

@@ -14,7 +14,7 @@ class LocalAllocation:
 
     def __init__(self, job: Job) -> None:
         self._job, self._wanted = job, job.spec.request.gpus
-        self._usable = usable_gpus()
+        self._usable = usable_gpus(job.spec.request.gpu_type)
         self._taken: list[LocalGpu] = []
 
     def acquire(self) -> str | None:

@@ -21,7 +21,7 @@ from relight.jobs.job import Handle, Job, Spec
 from relight.jobs.request import Resources
 from relight.record.events.reader import read_run_state
 from relight.util.errors import CommandError
-from relight.util.format import counted
+from relight.util.format import counted, listed
 from relight.util.process import ProcessId
 
 
@@ -29,13 +29,18 @@ class LocalBackend:
     """The `Backend` for this machine."""
 
     id_pattern = r"local-[0-9]+"
-    is_cluster = False
+    options: tuple[str, ...] = ("container",)
     poll_interval_s = 0.0
 
     def has_gpus(self, partition: str | None) -> bool:
         return bool(usable_gpus())
 
     def check(self, request: Resources) -> None:
+        if request.gpu_type and request.gpus > len(usable_gpus(request.gpu_type)) and (others := usable_gpus()):
+            raise CommandError(
+                f"the job could never start: it asks for {counted(request.gpus, 'GPU')} of type {request.gpu_type}, "
+                f"and this machine has {listed([gpu.name or 'one of unknown type' for gpu in others])}"
+            )
         if request.gpus and request.gpus > (usable := len(usable_gpus())):
             selection = os.environ.get("CUDA_VISIBLE_DEVICES")
             raise CommandError(
@@ -54,7 +59,7 @@ class LocalBackend:
         # The submitter stands in for the controller at first, so that the ticket counts from now on.
         job.write_handle(Handle(id=job_id, process=dataclasses.asdict(ProcessId.current())))
         if spec.request.gpus:
-            queue.enter(job, usable_gpus(), is_claim=False)
+            queue.enter(job, usable_gpus(spec.request.gpu_type), is_claim=False)
         with job.log.open("ab") as log:
             controller = subprocess.Popen(
                 own_command("head", job.path, "--", *run_arguments),

@@ -1,6 +1,7 @@
 """Lists this machine's GPUs, and the processes that compute on them."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from relight.diagnose.doctor.machine import visible_devices
@@ -17,16 +18,30 @@ class LocalGpu:
     uuid: str
     selector: str  # for CUDA_VISIBLE_DEVICES, with the GPUs in the order of their slots
     index: int | None  # NVML's; None for a MIG instance
+    name: str | None = None
 
 
-def usable_gpus() -> list[LocalGpu]:
-    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves to the caller."""
+def usable_gpus(kind: str | None = None) -> list[LocalGpu]:
+    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves to the caller. `kind` is whole words of a name, as in a100."""
+    return [gpu for gpu in _visible_gpus() if not kind or _words(kind) in _words(gpu.name or "")]
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(re.findall(r'[a-z0-9]+', name.lower()))} "
+
+
+def _visible_gpus() -> list[LocalGpu]:
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     if selection and selection.startswith("MIG-"):
         return [LocalGpu(uuid=name.replace("/", "-"), selector=name, index=None) for name in selection.split(",")]
     devices = read_nvml().devices
     return [
-        LocalGpu(uuid=device.uuid or f"GPU-{device.index}", selector=str(devices.index(device)), index=device.index)
+        LocalGpu(
+            uuid=device.uuid or f"GPU-{device.index}",
+            selector=str(devices.index(device)),
+            index=device.index,
+            name=device.name,
+        )
         for device in visible_devices(devices, selection)
     ]
 

@@ -55,7 +55,7 @@ class SlurmBackend:
     """The `Backend` for a Slurm cluster."""
 
     id_pattern = r"[0-9]+"
-    is_cluster = True
+    options: tuple[str, ...] = ("nodes", "cores", "memory", "time", "partition", "sbatch", "container")
     poll_interval_s = 10.0  # The cluster's slurmctld serves everybody.
 
     def __init__(self) -> None:

@@ -79,7 +79,7 @@ def _options(job: Job, request: Resources) -> list[str]:
         "job-name": job_name(job, request),
         "nodes": request.nodes,
         "ntasks-per-node": 1,
-        "gres": f"gpu:{request.gpus}" if request.gpus else None,
+        "gres": ":".join(filter(None, ["gpu", request.gpu_type, str(request.gpus)])) if request.gpus else None,
         "cpus-per-task": cores_of_task(request),
         "mincpus": request.cores if "--exclusive" in request.sbatch else None,  # It only chooses among the nodes.
         "mem": None if request.memory_mib is None else f"{request.memory_mib}M",

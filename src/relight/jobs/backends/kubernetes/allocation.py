@@ -1,0 +1,49 @@
+"""Follows a Kubernetes job from inside pod 0."""
+
+import math
+import os
+import time
+
+from relight.jobs.backends.base import StopReason
+from relight.jobs.backends.kubernetes.manifests import ADDRESS_VARIABLE, GRACE_S
+from relight.jobs.backends.kubernetes.roster import PodFiles
+from relight.jobs.job import Job
+
+_SHARE_OF_LIMIT = 4
+
+
+class KubernetesAllocation:
+    """The `Allocation` of a job's pods. They act on how the controller ends, so it has nothing to ask of them."""
+
+    def __init__(self, job: Job) -> None:
+        self._files, limit_s = PodFiles(job), job.spec.request.time_s
+        self._deadline = time.monotonic() + (limit_s - min(GRACE_S, limit_s / _SHARE_OF_LIMIT) if limit_s else math.inf)
+
+    def acquire(self) -> str | None:
+        return None
+
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def first_node(self) -> str:
+        """Return pod 0's address. For a while, DNS may still give its name that of the pod before it."""
+        return os.environ[ADDRESS_VARIABLE]
+
+    def launcher_options(self, role: str) -> list[str]:
+        return [role]
+
+    def is_time_up(self, *, signalled: bool) -> bool:
+        return time.monotonic() > self._deadline
+
+    def stop_reason(self) -> StopReason:
+        roster = self._files.roster()
+        return "evicted" if roster.is_broken or self._files.missing(roster) else "none"
+
+    def requeue(self) -> None:
+        """Do nothing: while the job has no outcome, pod 0 starts it again."""
+
+    def withdraw(self) -> None:
+        """Do nothing: once it has one, the pods end."""
+
+    def release(self) -> None:
+        """Do nothing: the pods hold the resources."""
