@@ -13,15 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from relight.record.checkpoint.checksum import checksum_of
 from relight.record.checkpoint.exports import write_exports
-from relight.record.checkpoint.safetensors import StoredTensor, checksum_of, write_tensor_file
+from relight.record.checkpoint.safetensors import StoredTensor, write_tensor_file
 from relight.record.folder import RunFolder
 from relight.util.errors import RecordError, reason
 from relight.util.files import display_path, read_json, read_versioned_json, sync_directory, write_json
 from relight.util.process import ProcessId
 from relight.util.validate import from_json
 
-FORMAT = 1
+FORMAT = 2  # the highest that is read. A checkpoint gets the lowest that can hold it.
+FORMAT_WITH_PARTS = 2  # a model with quantized tensors
 MAIN_MODEL = "model"
 POSITION = "_position"  # the entry that a `Run` resumes from
 LOOPS = "_loops"  # the entry that a script without a `Run` resumes from
@@ -50,6 +52,7 @@ class ManifestEntry:
     sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of tensors that lie in shards/
     files: dict[str, list[int]] = field(default_factory=dict)  # the size and CRC-32 of each file of another rank
     plain: bool = False  # whether it was read without the script's own overrides
+    format: int = 1  # what a reader has to know
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +167,8 @@ class CheckpointBuilder:
         lacks_weights: bool = False,
     ) -> None:
         """Write the manifest. `created` and `process` are those of the state, whoever writes it and when."""
-        header = {"format": FORMAT, "step": step, "exact": exact, "origin": origin, "created": created}
+        needed = max((entry.format for entry in self.entries.values()), default=1)
+        header = {"format": needed, "step": step, "exact": exact, "origin": origin, "created": created}
         objects = {name: vars(entry) for name, entry in self.entries.items()}
         content = {"process": vars(process), "ranks": self._ranks, "objects": objects, "notes": notes}
         manifest = header | content | {"lacks_weights": lacks_weights}

@@ -9,11 +9,11 @@ import json
 import os
 import re
 import struct
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from relight.record.checkpoint.checksum import crc32
 from relight.util.files import create_private
 
 _CHUNK_BYTES = 1 << 22
@@ -43,7 +43,7 @@ def write_chunks(path: Path, chunks: Iterable[bytes | memoryview]) -> int:
     with create_private(path) as file:
         for chunk in chunks:
             file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
+            checksum = crc32(chunk, checksum)
         file.flush()
         os.fsync(file.fileno())
     return checksum
@@ -78,14 +78,6 @@ def _read_range(path: Path, offset: int, length: int) -> Iterator[bytes]:
 def chunks_of(descriptor: int, offset: int, length: int) -> Iterator[bytes]:
     for start in range(0, length, _CHUNK_BYTES):
         yield os.pread(descriptor, min(_CHUNK_BYTES, length - start), offset + start)
-
-
-def checksum_of(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _encode(tensors: Mapping[str, StoredTensor]) -> Iterator[bytes | memoryview]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from relight.record.checkpoint import manifest
+from relight.record.checkpoint.checksum import checksum_of
 from relight.record.checkpoint.manifest import (
     MANIFEST,
     UNFINISHED,
@@ -20,7 +21,7 @@ from relight.record.checkpoint.manifest import (
     ManifestEntry,
     shard_file,
 )
-from relight.record.checkpoint.safetensors import StoredTensor, checksum_of, open_tensor_file, write_tensor_file
+from relight.record.checkpoint.safetensors import StoredTensor, open_tensor_file, write_tensor_file
 from relight.record.folder import RunFolder
 from relight.util.console import say_once
 from relight.util.files import sync_directory, write_json
