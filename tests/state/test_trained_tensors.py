@@ -61,15 +61,15 @@ def test_a_tensor_in_no_module_is_saved_and_comes_back_with_its_optimizer(save, 
 
 def test_a_trained_tensor_that_cannot_be_saved_is_named(save):
     model = nn.Linear(1, 1)
-    model.pair = nn.Parameter(TwoTensor(torch.ones(1), torch.ones(1)))
-    optimizer = torch.optim.SGD(model.parameters())
-    for weight in model.parameters():
+    pair = nn.Parameter(TwoTensor(torch.ones(1), torch.ones(1)))  # Only in a model is it saved in parts.
+    optimizer = torch.optim.SGD(weights := [*model.parameters(), pair])
+    for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer.step()
     optimizer.step()
     _, message = save()
     assert message.startswith("Saved: part of the weights and optimizer as of")
-    assert "model.pair could not be saved: a TwoTensor." in message
+    assert "optimizer.2 could not be saved: a TwoTensor." in message
 
 
 def test_a_model_that_cannot_be_read_does_not_stop_the_others(save):

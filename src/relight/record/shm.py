@@ -1,30 +1,33 @@
-"""Shared memory that outlives the trainer: two slots for snapshots, and notes of the batch and of signals.
+"""Shared memory that outlives the trainer: two slots for snapshots, their frozen tensors, and two kinds of note.
 
 They are anonymous files (memfd), so they do not count against /dev/shm, and vanish with the last process that has them.
 """
 
 import contextlib
-import ctypes
 import enum
 import errno
 import fcntl
+import itertools
 import json
 import mmap
 import os
 import pickle
 import struct
-import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from relight.util.descriptors import Descriptor
-from relight.util.linux import memfd_create
+from relight.util.linux import memfd_create, punch_hole
+from relight.util.mapping import MappedBytes, allocate, mapped
 
 DATA_START = mmap.PAGESIZE
 _HEADER = struct.Struct("<QQQQ")  # sequence number (0: not valid), offset and length of the manifest, `PersistState`
 _NOTE_HEADER = struct.Struct("<II")  # length and checksum
+_BLOCK_BYTES = 512  # the unit of `st_blocks`
+_COMPARE_BYTES = 256 << 10  # It stays in the processor's cache.
+_FILES = ("slot", "slot", "batch", "signals", "slots-frozen")
 
 
 class PersistState(enum.IntEnum):
@@ -35,6 +38,74 @@ class PersistState(enum.IntEnum):
     WRITTEN = 2
 
 
+class Location(NamedTuple):
+    """Where a snapshot has a tensor: in its slot, or in the frozen area."""
+
+    dtype: str  # safetensors' name for it
+    shape: tuple[int, ...]
+    item_bytes: int
+    offset: int
+    total_bytes: int
+    is_frozen: bool = False
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Location":
+        return cls(fields[0], tuple(fields[1]), *fields[2:])
+
+
+@dataclass(frozen=True)
+class FrozenArea:
+    """Holds the tensors that both slots share. What a valid slot refers to stays as it is, and so needs no lock."""
+
+    file: Descriptor
+
+    @property
+    def descriptor(self) -> int:
+        return self.file.fileno()
+
+    @property
+    def end(self) -> int:
+        return self.file.size()
+
+    @property
+    def size(self) -> int:
+        """The memory that it takes. The file has holes where tensors have been freed."""
+        return os.fstat(self.descriptor).st_blocks * _BLOCK_BYTES
+
+    def extend(self, lengths: Iterable[int]) -> list[int]:
+        """Make room for tensors, each on pages of its own, and return their offsets. Raises OSError."""
+        *offsets, end = itertools.accumulate(map(_whole_pages, lengths), initial=_whole_pages(self.end))
+        if offsets:
+            allocate(self.descriptor, offsets[0], end)
+        return offsets
+
+    def write(self, offset: int, content: memoryview) -> None:
+        written = 0
+        while written < len(content):
+            written += os.pwrite(self.descriptor, content[written:], offset + written)
+
+    def has(self, offset: int, content: memoryview) -> bool:
+        """Return whether these bytes lie at this offset."""
+        descriptor = self.descriptor
+        pieces = ((at, content[at : at + _COMPARE_BYTES]) for at in range(0, len(content), _COMPARE_BYTES))
+        # `==` would compare a memoryview item by item.
+        return all(os.pread(descriptor, len(piece), offset + at).startswith(piece) for at, piece in pieces)
+
+    def keep_only(self, kept: Iterable[Location]) -> None:
+        """Give the memory of all other tensors back to the system."""
+        start = 0
+        for offset, length in [*sorted((each.offset, each.total_bytes) for each in kept), (_whole_pages(self.end), 0)]:
+            if offset > start:
+                punch_hole(self.descriptor, start, offset - start)
+            start = _whole_pages(offset + length)
+
+    def map(self) -> MappedBytes:
+        return mapped(self.descriptor, self.end)
+
+    def release_memory(self) -> None:
+        os.ftruncate(self.descriptor, 0)
+
+
 @dataclass(frozen=True)
 class Slot:
     """Holds one snapshot: a header, the tensors' bytes and a JSON manifest.
@@ -43,6 +114,7 @@ class Slot:
     """
 
     file: Descriptor
+    frozen: FrozenArea
 
     @property
     def descriptor(self) -> int:
@@ -64,6 +136,17 @@ class Slot:
     def size(self) -> int:
         return self.file.size()
 
+    @property
+    def snapshot_bytes(self) -> int:
+        """About what its snapshot takes on disk."""
+        return (size := self.size) and size + self.frozen.size
+
+    def frozen_locations(self) -> dict[str, Location]:
+        """Return where the snapshot's frozen tensors lie, by their object's name and their key."""
+        objects = self.manifest()["objects"].items()
+        found = ((f"{name}.{key}", each) for name, fields in objects for key, each in fields["tensors"].items())
+        return {name: location for name, fields in found if (location := Location.from_json(fields)).is_frozen}
+
     def manifest(self) -> dict[str, Any]:
         _, offset, length, _ = self._header()
         manifest: dict[str, Any] = json.loads(os.pread(self.descriptor, length, offset))
@@ -78,13 +161,13 @@ class Slot:
         if os.pwrite(self.descriptor, manifest, offset) == len(manifest):
             os.pwrite(self.descriptor, _HEADER.pack(sequence, offset, len(manifest), disk), 0)
 
-    def reserve(self, size: int) -> "ctypes.Array[ctypes.c_char]":
+    def reserve(self, size: int) -> MappedBytes:
         """Take the memory now, so that a shortage is an OSError here and not a SIGBUS in the middle of a copy."""
-        os.posix_fallocate(self.descriptor, 0, size)
-        return _mapped(self.descriptor, size, mmap.MAP_POPULATE)
+        allocate(self.descriptor, 0, size)
+        return mapped(self.descriptor, size, mmap.MAP_POPULATE)
 
-    def map(self) -> "ctypes.Array[ctypes.c_char]":
-        return _mapped(self.descriptor, self.size, 0)
+    def map(self) -> MappedBytes:
+        return mapped(self.descriptor, self.size)
 
     def release_memory(self) -> None:
         os.ftruncate(self.descriptor, 0)
@@ -114,11 +197,16 @@ class Slot:
 
 
 class SharedMemory:
-    """The two snapshot slots and the two notes, as descriptors that the processes of a rank share."""
+    """The two slots, their frozen area and the two notes, as descriptors that the processes of a rank share."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         self._files = [Descriptor(number, _from_parent(number)) for number in descriptors]
-        self.slots = [Slot(file) for file in self._files[:2]]
+        self.slots = [Slot(file, self.frozen) for file in self._files[:2]]
+
+    @property
+    def frozen(self) -> FrozenArea:
+        """The frozen area. There is none without slots."""
+        return FrozenArea(self._files[4])
 
     @property
     def descriptors(self) -> list[int]:
@@ -126,14 +214,14 @@ class SharedMemory:
 
     @property
     def size(self) -> int:
-        """The bytes that the slots take."""
-        return sum(slot.size for slot in self.slots)
+        """The bytes that the slots take, with their frozen tensors."""
+        return sum(slot.size for slot in self.slots) + self.frozen.size if self.slots else 0
 
     @classmethod
     def create(cls) -> "SharedMemory":
         """Create empty shared memory. It has no slots where the system has no memfd."""
         try:
-            return cls([memfd_create(f"relight-{name}") for name in ("slot", "slot", "batch", "signals")])
+            return cls([memfd_create(f"relight-{name}") for name in _FILES])
         except OSError:
             return cls([])
 
@@ -148,6 +236,10 @@ class SharedMemory:
 
     def newest_first(self) -> list[Slot]:
         return sorted(self.slots, key=lambda slot: slot.sequence, reverse=True)
+
+    def newest_unlocked(self) -> Slot | None:
+        """Return the newest valid slot, for reading while no trainer fills one. A writer may be at work on it."""
+        return next((slot for slot in self.newest_first() if slot.sequence), None)
 
     @contextlib.contextmanager
     def newest(self) -> Iterator[Slot | None]:
@@ -211,12 +303,16 @@ class SharedMemory:
         return set()
 
     def clear_notes(self) -> None:
-        for file in self._files[2:]:
+        for file in self._files[2:4]:
             os.ftruncate(file.fileno(), 0)
 
     def _read(self, index: int, offset: int = 0) -> bytes:
         descriptor = self._files[index].fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset)
+
+
+def _whole_pages(length: int) -> int:
+    return length + -length % mmap.PAGESIZE
 
 
 def _from_parent(number: int) -> Callable[[], int]:
@@ -229,16 +325,3 @@ def _from_parent(number: int) -> Callable[[], int]:
         return os.open(path, os.O_RDWR)
 
     return reopen
-
-
-def _mapped(descriptor: int, size: int, flags: int) -> "ctypes.Array[ctypes.c_char]":
-    """Map a file. `mmap.mmap` keeps a descriptor, and closing that drops the lock or hits a file of the script's."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, length, protection, mmap.MAP_SHARED | flags, descriptor, ctypes.c_long(0))
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-    return memory

@@ -147,7 +147,7 @@ class Checkpointer(LoopListener):
     def on_stop(self) -> None:
         # A script that catches the error may then leave the function that holds the model.
         if self.provider.automatic and not self._events.rank_info and self.schedule.last_step != self._loop.step:
-            self.snapshot(self.discovered.for_snapshot)
+            self.snapshot(self.discovered.for_snapshot, thorough=True)
 
     def on_step(self, step: int, loss: float) -> None:
         if self._position.is_step_driven and self.provider.automatic and self.is_due(step):
@@ -162,7 +162,7 @@ class Checkpointer(LoopListener):
     def snapshot_position(self) -> None:
         """Take a snapshot now, at the top of an iteration, and wait for it. The rescue that follows has no position."""
         if self._position.is_at_top and not self._weights.spoiled:
-            self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()))
+            self.snapshot(lambda: self._position.added_to(self.discovered.for_snapshot()), thorough=True)
             with self._warn_once:
                 self.snapshotter.wait()
 
@@ -177,10 +177,12 @@ class Checkpointer(LoopListener):
         exact: bool = False,
         overlap: bool = False,
         hold: bool = False,
+        thorough: bool = False,
     ) -> None:
         """Copy the state into a slot, or write it to disk where there are no slots.
 
         With `overlap` the copy may run beside the forward pass. With `hold` it counts only after `end_hold`.
+        `thorough` is for a snapshot that may be the last.
         """
         if not self._enabled or self.ruined_at == self._loop.step:
             return
@@ -206,7 +208,7 @@ class Checkpointer(LoopListener):
                 return
             if self.snapshotter.has_slots:
                 options: dict[str, Any] = {"exact": exact, "overlap": overlap, "hold": hold, "part": part, "disk": disk}
-                self._say_failures(self.snapshotter.take(share, step, **options))
+                self._say_failures(self.snapshotter.take(share, step, thorough=thorough, **options))
             if self.snapshotter.has_slots:  # `take` may have had to give them up.
                 self._writer.start()
             else:
@@ -217,7 +219,7 @@ class Checkpointer(LoopListener):
         self.end_hold(keep=False)
         if has_trained and self.schedule.last_step != self._loop.step and self._loop.phase is not StepPhase.UPDATING:
             self.discovered.search_again()
-            self.snapshot(self.discovered.for_snapshot)
+            self.snapshot(self.discovered.for_snapshot, thorough=True)
         self.snapshotter.wait()
 
     def finish_copy(self) -> None:
@@ -319,7 +321,7 @@ class Checkpointer(LoopListener):
         is_followed = self._events.role is Role.FOLLOWED
         with suppress(Exception):
             if is_followed and outcome == "finished" and self._lacks_last_step():
-                self.snapshot(self.discovered.for_snapshot)
+                self.snapshot(self.discovered.for_snapshot, thorough=True)
             self.snapshotter.wait()
         if self._events.rank_info is None and not is_followed:
             self._writer.stop()

@@ -35,8 +35,8 @@ def newest_resumable(
         return POSITION in saved.entries and is_wanted(saved)
 
     checkpoints = list_checkpoints(folder)[0]
-    with memory.newest() as slot:
-        in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
+    slot = memory.newest_unlocked()  # The last trainer's writer may still be putting it on disk.
+    in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
     if in_memory and suits(in_memory) and all(each.created <= in_memory.created for each in filter(suits, checkpoints)):
         return in_memory
     try:

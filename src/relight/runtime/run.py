@@ -191,7 +191,7 @@ class Run:
                 may_resume_here = idle and not at_end and position.is_training(line, cursor) and not cursor.is_too_early
                 if may_resume_here and request.wanted:
                     loop.settle()
-                    self._snapshot(cursor)
+                    self._snapshot(cursor, thorough=True)
                     self._stop_on_request()
                 elif may_resume_here and self._checkpointer.is_due(cursor.consumed):
                     self._snapshot(cursor, hold=length is None)
@@ -214,7 +214,7 @@ class Run:
         request = self._training.stop.request
         request.install()
         if self._loop.begin_batch() and (is_end or request.wanted or self._checkpointer.is_due(self.step)):
-            self._snapshot(None)
+            self._snapshot(None, thorough=is_end or bool(request.wanted))
             self._checkpointer.finish_copy()
             if request.wanted and not is_end:
                 self._stop_on_request()
@@ -227,7 +227,7 @@ class Run:
             with contextlib.suppress(RecordError):
                 self._checkpointer.write_live(self._state.everything())
 
-    def _snapshot(self, cursor: LoaderCursor | None, *, hold: bool = False) -> None:
+    def _snapshot(self, cursor: LoaderCursor | None, *, hold: bool = False, thorough: bool = False) -> None:
         why_inexact = self._why_inexact(cursor)
         if why_inexact and not self._said_inexact:
             self._said_inexact = True
@@ -239,7 +239,7 @@ class Run:
             return dataclasses.replace(everything, objects=[*everything.objects, NamedObject(POSITION, record)])
 
         exact = why_inexact is None and self._state.is_scripts  # Otherwise only the check after a resume can tell.
-        self._checkpointer.snapshot(state, exact=exact, overlap=cursor is not None, hold=hold)
+        self._checkpointer.snapshot(state, exact=exact, overlap=cursor is not None, hold=hold, thorough=thorough)
 
     def _record(self, cursor: LoaderCursor | None, state: State) -> dict[str, Any]:
         """Return what a resume needs beside the objects. The keys are part of the checkpoint format."""

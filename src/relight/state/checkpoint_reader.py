@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relight.record.checkpoint.manifest import (
+    FORMAT_WITH_PARTS,
     LOOPS,
     LOOSE_TENSORS,
     OWNERS,
@@ -23,15 +24,15 @@ from relight.record.checkpoint.manifest import (
     overrides_file,
     shard_file,
 )
-from relight.record.shm import Slot
-from relight.state.serialize.encoding import decode, encode
+from relight.record.shm import Location, Slot
+from relight.state.serialize.encoding import Encoded, decode, encode
 from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
 from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
 from relight.torch_utils.compat import storage_id
 from relight.torch_utils.distributed import own_rank
-from relight.torch_utils.modules import can_refill, parameters_of, unwrap_scheduler
+from relight.torch_utils.modules import is_writable, parameters_of, unwrap_scheduler
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import age, listed
@@ -80,15 +81,16 @@ class CheckpointReader:
     @classmethod
     def of_slot(cls, slot: Slot) -> "CheckpointReader":
         """Read a snapshot that is still in shared memory."""
-        manifest, memory = slot.manifest(), torch.frombuffer(slot.map(), dtype=torch.uint8)
-        entries, locations = {}, {}
+        manifest, entries, locations = slot.manifest(), {}, {}
         for name, fields in manifest["objects"].items():
             fields.pop("exports", None)
-            locations[name] = fields.pop("tensors")
+            locations[name] = {key: Location.from_json(at) for key, at in fields.pop("tensors").items()}
             entries[name] = ManifestEntry(**fields, bytes=0, crc32=0)
+        memory = torch.frombuffer(slot.map(), dtype=torch.uint8)
+        frozen = torch.frombuffer(slot.frozen.map(), dtype=torch.uint8) if slot.frozen.end else memory
 
         def tensors(name: str) -> dict[str, Tensor]:
-            return {key: view_of(memory, location) for key, location in locations[name].items()}
+            return {key: view_of(frozen if at.is_frozen else memory, at) for key, at in locations[name].items()}
 
         return cls(
             "the snapshot in memory", manifest["step"], manifest["created"], entries, tensors, exact=manifest["exact"]
@@ -97,22 +99,20 @@ class CheckpointReader:
     def state(self, name: str, obj: Any = None, *, only: str | None = None) -> Any:
         """Return the saved state of this name, or `only` one key's, for loading into `obj`.
 
-        The DTensors of `obj`, and an optimizer's tensors on a device, are filled here and serve as the result.
+        The DTensors of `obj`, and an optimizer's tensors, are filled here and serve as the result.
         """
         present = None if obj is None else state_of(obj, plain=self.entries[name].plain)
         encoded = encode(present)
         templates = Templates(obj, encoded.distributed)
         tensors, shards = self.tensors(name), self.shards(name, templates)
-        reusable = _reusable(obj, encoded.tensors) if isinstance(obj, Optimizer) else {}
+        ready = shards | (_refill(obj, encoded, tensors) if isinstance(obj, Optimizer) else {})
 
         def tensor(key: str) -> Tensor:
-            if key in shards:
-                return shards[key]
+            if key in ready:
+                return ready[key]
             saved = tensors[key]
             if (spread := templates.spread(key, saved)) is not None:
                 return spread
-            if key in reusable and (reusable[key].shape, reusable[key].dtype) == (saved.shape, saved.dtype):
-                return reusable[key].copy_(saved)
             # A model copies what it loads, but an optimizer or a dict keeps the very tensors that it is given.
             return saved if isinstance(obj, nn.Module) else saved.clone()
 
@@ -214,17 +214,38 @@ class CheckpointReader:
         for key, value, tensor in ((key, value, tensors[key]) for key, value in state.items() if key in tensors):
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
                 return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
-        return None
+        return _parts_misfit(state, tensors) if self.entries[saved].format >= FORMAT_WITH_PARTS else None
 
 
-def _reusable(optimizer: Optimizer, present: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the device tensors of the optimizer's state that share their memory with no other, by their keys.
+def _parts_misfit(state: Mapping[str, Any], saved: Mapping[str, Tensor]) -> str | None:
+    """Return why the saved parts do not make up the model's quantized tensors, or None if they do."""
+    encoded = encode(state, in_parts=True)
+    parts = {key: tensor for key, tensor in encoded.tensors.items() if key not in state}
+    for key in (*parts, *(key for key in saved if key not in state)):
+        if key not in parts or key not in saved or parts[key].dtype != saved[key].dtype:
+            return f"it is quantized in another way than the saved one, at {key}"
+        if parts[key].shape != saved[key].shape:
+            return f"{key} has shape {tuple(parts[key].shape)}, and the saved one {tuple(saved[key].shape)}"
+    return None
 
-    New ones may not fit on the device beside them, and a CUDA graph has their addresses built in.
+
+def _refill(optimizer: Optimizer, present: Encoded, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Fill the tensors of the optimizer's state that share their memory with no other, and return them by their keys.
+
+    New ones may not fit beside them and take longer to fill, and a CUDA graph has their addresses built in.
     """
-    holders = Counter(map(storage_id, [*present.values(), *parameters_of(optimizer)]))
-    on_device = {key: tensor for key, tensor in present.items() if key.startswith("state.") and can_refill(tensor)}
-    return {key: tensor for key, tensor in on_device.items() if holders[storage_id(tensor)] == 1}
+    storages = {key: storage_id(tensor) for key, tensor in present.tensors.items()}
+    holders = Counter([*storages.values(), *map(storage_id, parameters_of(optimizer))])
+    own = (key for key in saved if key.startswith("state.") and holders[storages.get(key, -1)] == 1)
+    targets = {key: present.tensors[key] for key in own if key not in present.distributed}
+    targets = {
+        key: target
+        for key, target in targets.items()
+        if is_writable(target) and (target.shape, target.dtype) == (saved[key].shape, saved[key].dtype)
+    }
+    for key, target in targets.items():  # Other work in between would find the processor's caches empty each time.
+        target.copy_(saved[key])
+    return targets
 
 
 @contextmanager

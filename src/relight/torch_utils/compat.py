@@ -271,6 +271,8 @@ def address_of(tensor: Tensor) -> tuple[int, int]:
     """Return where a tensor's values lie and how many there are. `detach` changes neither."""
     if type(tensor) is not Tensor:
         tensor = plain_values(tensor)
+        if inner := inner_tensors(tensor):
+            return address_of(next(iter(inner.values())))
     if tensor.layout is torch.sparse_coo or tensor.is_sparse_csr:
         tensor = sparse_values(tensor.detach())
     is_plain = type(tensor) in (Tensor, nn.Parameter) or not (
@@ -291,6 +293,20 @@ def local_part(tensor: Tensor) -> Tensor:
 def is_wrapper_subclass(tensor: Tensor) -> bool:
     """Return whether the tensor's values live in other tensors, as with quantized weights."""
     return torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
+
+
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """Return the tensors in which a wrapper subclass says that it keeps its values, by their attributes."""
+    if hasattr(type(tensor), "__tensor_flatten__") and not tensor.is_nested:
+        with contextlib.suppress(NotImplementedError):
+            return {name: getattr(tensor, name) for name in cast(Any, tensor).__tensor_flatten__()[0]}
+    return {}
+
+
+def quantized_from(values: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(values, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(values, scale, zero_point, axis)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -35,7 +35,7 @@ def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _registered(module: nn.Module, registry: str) -> list[tuple[str, Any]]:
     members = attributes_of(module).get(registry, {})  # A half-built module has none.
-    return [(name, member) for name, member in list(members.items()) if member is not None]
+    return [(name, member) for name, member in list(members.items()) if member is not None] if members else []
 
 
 def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Tensor | None], str, bool]]:

@@ -62,7 +62,8 @@ def named_modules_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if id(module) not in seen:
             seen.add(id(module))
             yield path, module
-            waiting += [(joined(path, name), child) for name, child in reversed(module_compat.own_children(module))]
+            if children := module_compat.own_children(module):
+                waiting += [(joined(path, name), child) for name, child in reversed(children)]
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
@@ -156,6 +157,11 @@ def is_trainable(parameter: Tensor) -> bool:
 
 def can_refill(value: object) -> TypeGuard[Tensor]:
     """Return whether this is a plain tensor on a device, each of whose elements can be written to."""
-    if type(value) is not Tensor or value.is_cpu or value.is_meta:
+    return is_writable(value) and not value.is_cpu
+
+
+def is_writable(value: object) -> TypeGuard[Tensor]:
+    """Return whether this is a plain tensor, each of whose elements can be written to."""
+    if type(value) is not Tensor or value.is_meta:
         return False
     return value.layout is torch.strided and not value.is_inference() and 0 not in value.stride()

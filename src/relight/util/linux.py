@@ -7,6 +7,7 @@ import struct
 import sys
 
 _MFD_CLOEXEC = 1
+_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE, which it requires
 _PIDFD_OPEN = 434  # on every architecture
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
 _WRITE_FILE, _MAKE_OR_REMOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 14  # linux/landlock.h
@@ -16,6 +17,11 @@ _PR_SET_NO_NEW_PRIVS = 38
 def memfd_create(name: str) -> int:
     """Return the descriptor of a new file in memory. Raises OSError."""
     return _call("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
+def punch_hole(descriptor: int, offset: int, length: int) -> None:
+    """Free a range of a file, which then reads as zeros. Raises OSError."""
+    _call("fallocate", descriptor, _PUNCH_HOLE, ctypes.c_long(offset), ctypes.c_long(length))
 
 
 def pidfd_open(pid: int) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from relight.record.checkpoint import manifest
 from relight.record.checkpoint.manifest import (
@@ -25,7 +25,7 @@ from relight.record.checkpoint.shards import RankPart, publish
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
-from relight.record.shm import PersistState, SharedMemory, Slot
+from relight.record.shm import Location, PersistState, SharedMemory, Slot
 from relight.util.errors import RecordError, reason
 from relight.util.process import ProcessId
 
@@ -94,14 +94,14 @@ def _write(slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Ori
     def write(target: RunFolder) -> Checkpoint | None:
         with draft_checkpoint(target, part.rank if part else 0) as draft:
             for name, description in objects.items():
-                tensors = {key: _stored(slot, *layout) for key, layout in description["tensors"].items()}
+                tensors = {key: _stored(slot, Location.from_json(at)) for key, at in description["tensors"].items()}
                 draft.add(name, tensors, **{key: value for key, value in description.items() if key != "tensors"})
             draft.seal(process=process, origin=origin, **snapshot)
             return publish(draft, part)
 
     if periodic:
         is_sharded = any("sharded" in description for description in objects.values())
-        make_room_beside_script(folder, slot.size * (part.size if part and is_sharded else 1))
+        make_room_beside_script(folder, slot.snapshot_bytes * (part.size if part and is_sharded else 1))
     try:
         checkpoint = write(folder) if periodic or part else write_wherever_it_fits(folder, write)
     except OSError as error:
@@ -141,10 +141,10 @@ def finalize_checkpoints(memory: SharedMemory, events: EventWriter, *, in_step: 
 
 
 def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
-    folder = events.folder
+    folder, run_state = events.folder, read_run_state(events.folder)
     if not events.rank_info:  # Other ranks may still be writing.
-        manifest.remove_unfinished(folder)
-    run_state = read_run_state(folder)
+        with memory.all_held() if run_state.restarts else nullcontext():  # So may the writer from before a restart.
+            manifest.remove_unfinished(folder)
     group = run_state.group if events.rank_info else None
     outcome = (group.outcome or group.ranks[events.rank].outcome) if group else run_state.training_outcome
     if outcome == "finished" and not run_state.resumable:  # The script has saved what it wanted saved.
@@ -209,6 +209,6 @@ def _is_rescued(memory: SharedMemory, folder: RunFolder) -> bool:
         return bool(rescues) and not (slot and slot.manifest()["step"] > rescues[0].step)
 
 
-def _stored(slot: Slot, dtype: str, shape: list[int], item_bytes: int, offset: int, total_bytes: int) -> StoredTensor:
-    read = functools.partial(chunks_of, slot.descriptor, offset, total_bytes)
-    return StoredTensor(dtype=dtype, shape=tuple(shape), item_bytes=item_bytes, total_bytes=total_bytes, read=read)
+def _stored(slot: Slot, at: Location) -> StoredTensor:
+    read = functools.partial(chunks_of, (slot.frozen if at.is_frozen else slot).descriptor, at.offset, at.total_bytes)
+    return StoredTensor(dtype=at.dtype, shape=at.shape, item_bytes=at.item_bytes, total_bytes=at.total_bytes, read=read)

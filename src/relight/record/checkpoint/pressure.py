@@ -19,13 +19,22 @@ def give_way(memory: SharedMemory, events: EventWriter) -> float:
 
     The checkpoint writer does this, since the script may need the most when it is no longer training.
     """
-    make_room(events.folder, SCRIPT_COPIES * max((slot.size for slot in memory.slots), default=0))
+    make_room(events.folder, SCRIPT_COPIES * max((slot.snapshot_bytes for slot in memory.slots), default=0))
     for slot in reversed(memory.newest_first()):
         if slot.size and (free := free_host_memory()) < _LEAST_FREE * memory.size:
-            if slot.size == memory.size and free > slot.size / 2 and not events.rank_info:  # the last, and no hurry
+            is_last = slot.snapshot_bytes == memory.size
+            if is_last and free > slot.size / 2 and not events.rank_info:  # There is no hurry.
                 with suppress(RecordError):
                     persist(memory, events.folder, periodic=True)
             with slot.held():
                 slot.release_memory()
+            _release_frozen_if_unused(memory)
     spare = free_host_memory() - _LEAST_FREE * memory.size
     return min(max(spare / _FILL_BYTES_PER_S, _MIN_PAUSE_S), _MAX_PAUSE_S) if memory.size else _MAX_PAUSE_S
+
+
+def _release_frozen_if_unused(memory: SharedMemory) -> None:
+    if not any(slot.size for slot in memory.slots):
+        with memory.all_held():  # The trainer may be filling one for the first time.
+            if not any(slot.size for slot in memory.slots):
+                memory.frozen.release_memory()

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relight.state.serialize.quantized import from_parts, parts_of
 from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
 from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
-from relight.torch_utils.compat import address_of, plain_values
+from relight.torch_utils.compat import address_of, inner_tensors, plain_values
 from relight.torch_utils.modules import joined
 from relight.util.secrets import known_secrets
 
@@ -33,6 +34,8 @@ class Encoded:
     offsets: dict[str, list[int]] = field(default_factory=dict)  # where this rank's shards lie in the whole
     addresses: set[tuple[int, int]] = field(default_factory=set)  # of the script's tensors whose values are in it
     is_whole: bool = True  # whether all that was left out is code, which training does not change
+    allows_parts: bool = False  # whether quantized tensors are taken apart
+    has_parts: bool = False
 
 
 _LEFT_OUT = {"$missing": None}
@@ -44,9 +47,12 @@ def _own_secrets() -> list[str]:
     return known_secrets(sys.argv)
 
 
-def encode(state: Any) -> Encoded:
-    """Split a state into JSON and tensors. A value that has no safe form is left out, and listed."""
-    encoded = Encoded()
+def encode(state: Any, *, in_parts: bool = False) -> Encoded:
+    """Split a state into JSON and tensors. A value that has no safe form is left out, and listed.
+
+    `in_parts` saves quantized tensors too. It is for a model, which has them ready to be filled when it is loaded.
+    """
+    encoded = Encoded(allows_parts=in_parts)
     encoded.tree = _encode(state, "", encoded)
     return encoded
 
@@ -103,6 +109,10 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         into.addresses.add(address_of(local))
         return {"$complex": _encode_tensor(torch.view_as_real(local.resolve_conj()), f"{path}.as_real", into)}
     if why := "it is a partial sum" if is_partial(tensor) else why_unstorable(local):
+        if into.allows_parts and not is_distributed(tensor) and (parts := parts_of(local)):
+            into.addresses.add(address_of(local))
+            into.has_parts = True
+            return {"$parts": _encode(parts, path, into)}
         into.left_out.append(f"{path} ({why})")
         into.is_whole = False
         return _LEFT_OUT
@@ -134,6 +144,9 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
     A value that was left out is taken from the same path in `present`, the state that is being replaced.
     """
 
+    if type(tree) is dict and "$tensor" in tree:  # the commonest case
+        return tensor(tree["$tensor"])
+
     def at(key: Any, subtree: Any) -> Any:
         return decode(subtree, tensor, _member(present, key))
 
@@ -143,12 +156,12 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
     match tree:
         case list():
             return items(tree)
-        case {"$tensor": name}:
-            return tensor(name)
         case {"$sparse": [name, sparse_dims]}:
             return _laid_out_like(present, tensor(name).to_sparse(sparse_dims))
         case {"$coo": parts}:
             return _laid_out_like(present, torch.sparse_coo_tensor(**decode(parts, tensor), check_invariants=True))
+        case {"$parts": parts}:
+            return from_parts(present, decode(parts, tensor, inner_tensors(present)))
         case {"$complex": as_real}:
             return torch.view_as_complex(decode(as_real, tensor))
         case {"$dict": pairs} | {"$counter": pairs}:

@@ -1,5 +1,6 @@
 """Getting the state of a model, an optimizer or any other object, and putting it back."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -7,9 +8,11 @@ from typing import Any, TypeGuard
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relight.record.checkpoint.manifest import FORMAT_WITH_PARTS
 from relight.state.serialize.encoding import Encoded, encode
 from relight.state.serialize.plain import load_plain_state, plain_state
 from relight.state.serialize.pretrained import exports_of
+from relight.state.serialize.quantized import load_quant_states
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
 from relight.torch_utils.distributed import FSDP1, is_fully_sharded
 from relight.torch_utils.modules import (
@@ -86,7 +89,10 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     """Put back what `state_of` returned."""
     if isinstance(obj, nn.Module):
         obj = unwrap(obj)
-        state = {key: state[unwrapped_path(obj, key)] for key in (plain_state(obj) if plain else obj.state_dict())}
+        # The model's own dict has the versions of its layers, without which quantized ones expect other keys.
+        saved, state = state, copy.copy(plain_state(obj) if plain else obj.state_dict())
+        state.update({key: saved[unwrapped_path(obj, key)] for key in state})
+        load_quant_states(obj, state)
     settings = _tensor_settings(obj) if isinstance(obj, Optimizer) else []
     if plain:
         load_plain_state(obj, state)
@@ -129,11 +135,12 @@ def _put_settings_on_device(optimizer: Optimizer, before: list[tuple[int, str, T
 
 def describe(named: NamedObject) -> Described:
     """Return an object's entry and its tensors. Raises whatever reading its state does."""
-    encoded = encode(state_of(named.obj, plain=named.plain))
+    encoded = encode(state_of(named.obj, plain=named.plain), in_parts=isinstance(named.obj, nn.Module))
     if encoded.left_out and not encoded.tensors and not encoded.sharded and isinstance(named.obj, nn.Module):
         raise RecordError(encoded.left_out[0])
     fields: dict[str, Any] = {"kind": kind_of(named.obj), "type": type_of(named.obj), "variable": named.variable}
     fields |= {"plain": True} if named.plain else {}
+    fields |= {"format": FORMAT_WITH_PARTS} if encoded.has_parts else {}
     if exports := exports_of(named.name, named.obj, encoded.tensors):
         fields["exports"] = exports
     shards = {"sharded": encoded.sharded, "offsets": encoded.offsets} if encoded.sharded else {}

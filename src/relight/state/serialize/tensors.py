@@ -46,10 +46,16 @@ def stored(tensor: Tensor, inspect: Callable[[Tensor], None] = lambda _: None) -
     def read() -> Iterator[memoryview]:
         host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
         inspect(host)
-        yield memoryview((ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b"")
+        yield memory_at(host)
 
     dtype, shape = SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape)
     return StoredTensor(dtype=dtype, shape=shape, item_bytes=tensor.itemsize, total_bytes=tensor.nbytes, read=read)
+
+
+def memory_at(host: Tensor, length: int | None = None) -> memoryview:
+    """Return the bytes of a contiguous tensor on the host, without a copy. The caller keeps the tensor alive."""
+    length = host.nbytes if length is None else length
+    return memoryview((ctypes.c_char * length).from_address(host.data_ptr()) if length else b"").cast("B")
 
 
 def load_file(path: Path) -> dict[str, Tensor]:

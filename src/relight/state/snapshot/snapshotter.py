@@ -7,7 +7,7 @@ import resource
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from relight.record.checkpoint.shards import RankPart
 from relight.record.shm import PersistState, SharedMemory
 from relight.state.inventory import Inventory, State
+from relight.state.snapshot.frozen import FrozenTensors
 from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
 from relight.state.snapshot.tensor_index import TensorIndex
 from relight.torch_utils import compat
@@ -44,13 +45,14 @@ class _PendingCopy:
     index: TensorIndex  # holds the tensors, so that the device does not reuse their memory while it is read
     held: bool
     disk: PersistState
+    non_finite: dict[int, bool]  # of the frozen tensors, each with whether it holds NaN
     spent_s: float = 0.0
     events: list[tuple[torch.device, torch.Event, torch.Event]] = field(default_factory=list)  # start and end
     versions: dict[int, int] = field(default_factory=dict)  # of the tensors that a side stream reads
 
 
 class Snapshotter:
-    """Copies the state into the older slot, checks the copy for NaN, and commits it.
+    """Copies the state into the older slot, checks the copy for NaN, and commits it. Frozen tensors are held apart.
 
     If a tensor has newly turned non-finite, that snapshot is not committed and `on_nan` is called. Later ones are
     refused too, until `accept_non_finite` says that it is meant.
@@ -60,9 +62,11 @@ class Snapshotter:
         self.memory = memory
         self.costs_s: deque[float] = deque(maxlen=_COSTS_KEPT)
         self._writers = [SlotWriter(slot) for slot in memory.slots]
+        self._frozen, self._frozen_bytes = FrozenTensors(memory), 0
         self._on_nan = on_nan
-        self._layout = SlotLayout([])
+        self._layout = SlotLayout({})
         self._copy: _PendingCopy | None = None
+        self._setup_s = 0.0  # what the latest snapshot has spent on work that does not recur
         self._checker: threading.Thread | None = None
         self._streams: dict[torch.device, torch.Stream] = {}
         self._may_overlap = self._may_page_lock = True
@@ -94,31 +98,37 @@ class Snapshotter:
         exact: bool,
         overlap: bool,
         hold: bool = False,
+        thorough: bool = False,
         part: RankPart | None = None,
         disk: PersistState = PersistState.NOT_ASKED,
     ) -> Sequence[str]:
         """Start a snapshot, unless no slot can be had. Return the notes on objects that it has to leave out.
 
         With `overlap` the caller promises that the weights will not change before `before_update`, so they are copied
-        beside the forward pass. With `hold` the snapshot counts only after `release`.
+        beside the forward pass. With `hold` the snapshot counts only after `release`. With `thorough`, for a snapshot
+        that may be the last, every byte of the frozen tensors is checked.
         """
         self.wait()
         started = time.perf_counter()
         index = TensorIndex(inventory := Inventory(state))
-        gathered_s = time.perf_counter() - started
-        if (writer := self._claim_slot(index.tensors)) is None:
+        frozen_at = self._frozen.select(index)
+        frozen = {name: index.tensors.pop(at) for name, at in frozen_at.items()}
+        self._setup_s = 0.0
+        if (writer := self._claim_slot(index.tensors, frozen, thorough=thorough)) is None:
             return inventory.failures
         if not (is_limited := _address_space_is_limited()):
-            started = time.perf_counter() - gathered_s  # Mapping the memory is not a cost that recurs.
+            started += self._setup_s
         manifest: dict[str, Any] = {
             "step": step,
             **inventory.verdict(exact=exact),
             "created": time.time(),
             "process": self._process,
         }
-        manifest |= {"objects": index.describe_at(self._layout.locations)}
+        locations = {frozen_at[name]: location for name, location in self._frozen.locations().items()}
+        manifest |= {"objects": index.describe_at(self._layout.locations | locations)}
         manifest |= {"part": vars(part)} if part else {}
-        copy = _PendingCopy(writer, manifest, index, hold, disk)
+        non_finite = {frozen_at[name]: has_nan for name, has_nan in self._frozen.non_finite().items()}
+        copy = _PendingCopy(writer, manifest, index, hold, disk, non_finite)
         try:
             self._start(
                 copy, index.changed_only_by_update if overlap and self._may_overlap and not is_limited else set()
@@ -175,7 +185,7 @@ class Snapshotter:
         if self._torn(copy):
             self._drop()
             return
-        self._copy, copy.index.tensors = None, []
+        self._copy, copy.index.tensors = None, {}
         copy.spent_s += max((start.elapsed_time(done) / 1000 for _, start, done in copy.events), default=0)
         if self._layout.size > _MAX_INLINE_CHECK_BYTES and not _address_space_is_limited():
             self._checker = threading.Thread(target=self._commit, args=(copy,), name="relight-snapshot")
@@ -203,7 +213,7 @@ class Snapshotter:
         """Give the memory back, and with it the snapshots."""
         self.wait()
         while self._writers:
-            self._writers.pop().release()
+            self._release(self._writers[-1])
 
     def _start(self, copy: _PendingCopy, overlappable: set[int]) -> None:
         """Copy the tensors on the host, and queue the copies of the rest: the `overlappable` on a side stream."""
@@ -251,7 +261,8 @@ class Snapshotter:
         try:
             with self._warn_once:
                 # Infinity is at home in a mask, an observer or Adam's second moment, but not in a weight.
-                found = {index: nan for index, nan in copy.writer.non_finite().items() if index in copy.index.vital}
+                everywhere = copy.writer.non_finite() | copy.non_finite
+                found = {index: nan for index, nan in everywhere.items() if index in copy.index.vital}
                 names = {copy.index.names[index] for index, nan in found.items() if nan or index in copy.index.weights}
                 if self._non_finite is not None and (new := names - self._non_finite):
                     self._refused = new
@@ -266,32 +277,47 @@ class Snapshotter:
             self._leave(copy.writer)
             self.costs_s.append(copy.spent_s + time.perf_counter() - started)
 
-    def _claim_slot(self, tensors: list[Tensor]) -> SlotWriter | None:
-        """Lock and invalidate the older slot, or the newer if the older is still to be written to disk."""
-        if self._layout.signature != signature_of(tensors):
-            self._layout = SlotLayout(tensors)
-            self._fit_into_memory(self._layout.size)
+    def _claim_slot(
+        self, tensors: Mapping[int, Tensor], frozen: Mapping[str, Tensor], *, thorough: bool
+    ) -> SlotWriter | None:
+        """Lock and prepare the older slot, or the newer if the older is still to be written to disk."""
+        frozen_bytes = sum(tensor.nbytes for tensor in frozen.values())
+        if self._layout.signature != signature_of(tensors) or self._frozen_bytes != frozen_bytes:
+            self._layout, self._frozen_bytes = SlotLayout(tensors), frozen_bytes
+            self._fit_into_memory()
         for writer in sorted(self._writers, key=lambda one: (one.slot.disk is PersistState.WANTED, one.slot.sequence)):
             is_only_one = len(self._writers) == 1
             if (writer.slot.sequence == self._pinned and not is_only_one) or not writer.slot.lock(wait=is_only_one):
                 continue
-            if writer.was_emptied:
-                self._give_up_slot(writer, "the host has run short of memory")
-                return self._claim_slot(tensors)
+            why = "the host has run short of memory"
             try:
-                writer.slot.invalidate()
-                writer.arrange(self._layout)
+                if not (writer.was_emptied or self._frozen.was_emptied):
+                    self._prepare(writer, tensors, frozen, thorough=thorough)
+                    return writer
             except OSError as error:
-                needed = format_bytes(self._layout.size)
-                self._give_up_slot(writer, f"{needed} of shared memory cannot be had ({reason(error)})")
-                return self._claim_slot(tensors)
-            self._page_lock(writer, tensors)
-            return writer
+                why = f"{self._size_text} of shared memory cannot be had ({reason(error)})"
+            except BaseException:
+                writer.slot.unlock()
+                raise
+            self._give_up_slot(writer, why)
+            return self._claim_slot(tensors, frozen, thorough=thorough)
         return None
 
-    def _page_lock(self, writer: SlotWriter, tensors: list[Tensor]) -> None:
+    def _prepare(
+        self, writer: SlotWriter, tensors: Mapping[int, Tensor], frozen: Mapping[str, Tensor], *, thorough: bool
+    ) -> None:
+        """Invalidate a slot, bring the frozen tensors up to date, and map the slot. Raises OSError."""
+        writer.slot.invalidate()
+        started, is_first_copy = time.perf_counter(), self._frozen.is_empty
+        self._frozen.update(frozen, thorough=thorough)
+        started = started if is_first_copy else time.perf_counter()
+        writer.arrange(self._layout)
+        self._page_lock(writer, tensors)
+        self._setup_s = time.perf_counter() - started
+
+    def _page_lock(self, writer: SlotWriter, tensors: Mapping[int, Tensor]) -> None:
         """Lock the slot's pages for a device. If they are scarce, leave them all to the script from now on."""
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), None)
         if device is None or not self._may_page_lock or writer.page_lock(device):
             return
         self._may_page_lock = self._may_overlap = False
@@ -299,19 +325,28 @@ class Snapshotter:
             other.page_unlock()
         say("relight: pinned memory is scarce here, so snapshots use none. Training pauses while each is copied.")
 
-    def _fit_into_memory(self, needed: int) -> None:
+    def _fit_into_memory(self) -> None:
         """Give up slots, the older first, until the rest fit into this rank's share of the host's free memory."""
-        available = free_host_memory() / _ranks_on_this_host() + sum(writer.slot.size for writer in self._writers)
+        available = free_host_memory() / _ranks_on_this_host() + self.memory.size
         room = available * (_SHARE_OF_A_CGROUP if cgroup.memory().limit_bytes else _SHARE_OF_FREE_MEMORY)
-        while len(self._writers) * needed > room:
+        while self._writers and len(self._writers) * self._layout.size + self._frozen_bytes > room:
             older = min(self._writers, key=lambda writer: writer.slot.sequence)
             older.slot.lock(wait=True)
-            why = f"a snapshot takes {format_bytes(needed)}, and the host can spare {format_bytes(room)}"
+            why = f"a snapshot takes {self._size_text}, and the host can spare {format_bytes(room)}"
             self._give_up_slot(older, why)
 
-    def _give_up_slot(self, writer: SlotWriter, why: str) -> None:
+    @property
+    def _size_text(self) -> str:
+        return format_bytes(self._layout.size + self._frozen_bytes)
+
+    def _release(self, writer: SlotWriter) -> None:
         self._writers.remove(writer)
         writer.release()
+        if not self._writers:
+            self._frozen.release()
+
+    def _give_up_slot(self, writer: SlotWriter, why: str) -> None:
+        self._release(writer)
         writer.slot.unlock()
         if self._writers:
             say(f"relight: {why}. One snapshot is kept in memory, not two: a fault in a copy falls back on the disk.")
