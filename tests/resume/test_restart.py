@@ -1,5 +1,7 @@
 """The supervisor: what it saves, when it restarts, and what it leaves behind."""
 
+import contextlib
+import fcntl
 import os
 import random
 import shutil
@@ -7,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -46,6 +49,7 @@ SCRIPT = """
     classes = int(os.environ.get("CLASSES", 3))
     model = nn.ModuleDict(dict(table=nn.Embedding(48, 8), head=nn.Linear(8, classes))).to(device)
     model.register_buffer("ballast", torch.zeros({ballast}, device=device))
+    model.register_buffer("frozen", torch.arange({ballast} // 4, dtype=torch.int32).to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     epochs, batches = range, iter
     if not plain and {resumable}:
@@ -62,6 +66,8 @@ SCRIPT = """
             elif step == int(os.environ["PLAIN"]):
                 break
             hidden = nn.functional.dropout(model["table"](ids.to(device)).sum(1) + x.to(device))
+            model.ballast[step % {ballast}] += 1
+            if step % 5 == 0: model.frozen.neg_()
             optimizer.zero_grad()
             nn.functional.cross_entropy(model["head"](hidden), y.to(device)).backward()
             optimizer.step()
@@ -101,7 +107,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
-    """With a state of 40 MB copied at every step and written all the time, most kills land in a copy or a write."""
+    """With 40 MB copied at every step, 10 MB now and then, and all written all the time, most kills land in one."""
     script(project, workers=2, epochs=8, ballast=10_000_000)
     temporary, chance = tmp_path_factory.mktemp("temporary"), random.Random(seed)
     options = {"env": {**saving_every(0.01), "TMPDIR": str(temporary)}}
@@ -133,6 +139,33 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
     assert all(map(is_gone, family))
     assert not history(project).writer.may_be_alive()
     assert len(list(temporary.glob("pymp-*"))) <= 2  # Those of the workers that the group's SIGKILL gave no chance.
+
+
+def test_a_restart_does_not_wait_for_the_disk(project):
+    """The test holds the slots' locks, as a writer does for as long as a slow disk takes."""
+    pause = "once(f'at {step}') and [time.sleep(0.01) for _ in iter(lambda: os.path.exists('unlocked'), True)]"
+    script(project, f"step in (5, 9) and {pause}", ballast=100_000, options=", dir='run'")
+    process = project.start([*RELIGHT, "run", "--snapshot-every", "4", "train.py"])
+    wait_until((project.path / "at 5").exists, "it is in step 5")
+    trainer, writer = (psutil.Process(each.pid) for each in (history(project).processes[-1], history(project).writer))
+    slots = {link.stat().st_ino: link for link in Path(f"/proc/{trainer.pid}/fd").iterdir() if is_slot(link)}
+    with contextlib.ExitStack() as locks:
+        for link in slots.values():
+            fcntl.lockf(locks.enter_context(link.open("r+b")), fcntl.LOCK_EX)
+        trainer.kill()
+        wait_until((project.path / "at 9").exists, "the next trainer trains")
+        assert (len(slots), is_gone(writer), list(project.path.glob("run/checkpoints/*"))) == (2, False, [])
+    wait_until(lambda: is_gone(writer), "the first writer is done")
+    assert [each.name for each in project.path.glob("run/checkpoints/*")] == ["4"]
+    (project.path / "unlocked").touch()
+    result = project.finish(process)
+    assert (result.returncode, "step 4 of the snapshot in memory" in result.stderr) == (0, True), result.stderr
+    assert_ends_as_plain(project)
+
+
+def is_slot(link):
+    with contextlib.suppress(OSError):
+        return os.readlink(link).startswith("/memfd:relight-slot ")
 
 
 @pytest.mark.parametrize("abort", [False, True], ids=["illegal access", "abort on free"])

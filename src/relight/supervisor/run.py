@@ -31,7 +31,7 @@ from relight.record.resuming import (
 from relight.record.start import refuse_if_taken, wait_for_writers
 from relight.report.start_warning import start_warning
 from relight.report.text import ending_text, resume_advice
-from relight.supervisor.launchers.base import Launcher
+from relight.supervisor.launchers.base import Attempt, Launcher
 from relight.supervisor.launchers.single import SingleLauncher
 from relight.supervisor.launchers.torchrun import Nodes, TorchrunLauncher, follow_first_node
 from relight.supervisor.rank_agent import RankAgent
@@ -85,7 +85,7 @@ class Supervisor:
         """Return the last attempt's exit code, or minus the signal that ended it."""
         config, spawner = self._config, self._launcher.spawner
         awaited = [saved for saved in resume_points(self._events.folder) if config.resumes and saved.resumes_on_request]
-        while (attempt := self._launcher.run_attempt(config)).fault and self._restart(attempt.fault):
+        while self._restart(attempt := self._launcher.run_attempt(config)):
             spawner.end_leftovers()
             config = config.for_restart(self._events.folder.path)
         spawner.close()
@@ -120,14 +120,17 @@ class Supervisor:
         elif why := why_no_position(root):
             say(f"It cannot be resumed, since {why}. relight.restore(model=model) loads the weights.")
 
-    def _restart(self, fault: Fault) -> bool:
+    def _restart(self, attempt: Attempt) -> bool:
         """Ask the policy, say and record its decision, and return whether there is another attempt."""
-        run_state = next((each for each in self._states() if each.resumable), None)
-        if run_state is None or self._launcher.spawner.told_to_stop:
+        fault = attempt.fault
+        run_state = next((each for each in self._states() if each.resumable), None) if fault else None
+        if fault is None or run_state is None or self._launcher.spawner.told_to_stop:
+            attempt.wrap_up(False)
             return False
         decision = self._policy.decide(fault, skipping=run_state.policy == "skip")
         if decision.action != "stop" and self._config.resumes and not self._can_resume():
             decision = Decision("stop", "it could only start from the beginning")
+        attempt.wrap_up(decision.action != "stop")
         if decision.action == "stop":
             if decision.why:
                 say(f"relight: not restarting: {decision.why}.")

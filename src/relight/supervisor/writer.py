@@ -133,12 +133,23 @@ def main() -> None:
         record_unseen_end(events, memory, exit_code, oom_killed_since(kills_before), command.root if command else None)
     if watchdog:
         watchdog.note_end("finished" if exit_code == 0 else "dead")
-    supervised = any(process.may_be_alive() for process in read_run_state(events.folder).processes)
+    run_state = read_run_state(events.folder)
+    supervised = any(process.may_be_alive() for process in run_state.processes)
+    if supervised and run_state.resumable and not (command or task.rank_info):
+        _write_beside_restart(memory, events.folder)
+        return
     message = save_result_text(finalize_checkpoints(memory, events))
     if command:
         _keep_while_command_runs(command, memory, events)
     if message and not (supervised or has_spoken):  # Otherwise another process tells the user.
         say(f"relight: the training process is gone.\n{message}")
+
+
+def _write_beside_restart(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write the last snapshot and no more. A new trainer may have the folder by now, or the supervisor will tidy it."""
+    with contextlib.suppress(RecordError):
+        persist(memory, folder)
+    persist_position(memory, folder)
 
 
 def _keep_while_command_runs(command: Command, memory: SharedMemory, events: EventWriter) -> None:

@@ -1,5 +1,6 @@
 """What the supervisor needs from a way of starting the script."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +21,8 @@ class Attempt:
     outcome: Outcome
     exit_code: int  # or minus the signal
     fault: Fault | None = None  # if it failed for a reason that a restart can be decided on
+    # Is told whether the script is restarted, and does the saving and the saying that depend on that.
+    wrap_up: Callable[[bool], None] = lambda is_restarted: None
 
 
 class Launcher(Protocol):

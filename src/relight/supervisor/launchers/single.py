@@ -1,13 +1,16 @@
 """Running the script or the command as one process."""
 
 import dataclasses
+import functools
 
-from relight.record.checkpoint.manifest import POSITION, resumable_step
-from relight.record.checkpoint.persist import finalize_checkpoints
+from relight.incidents.incident import Incident
+from relight.record.checkpoint.manifest import POSITION, SaveResult, resumable_step
+from relight.record.checkpoint.persist import finalize_checkpoints, has_position
 from relight.record.config import RunConfig
 from relight.record.events.reader import RunState, run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import FailedBatch, write_failed_batch
+from relight.record.resuming import resume_point
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text, save_result_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
@@ -18,6 +21,7 @@ from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
 from relight.supervisor.watchdog.watchdog import EXIT_CODE_OF_A_HANG
 from relight.util.console import say
+from relight.util.process import ProcessId
 from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
 
 
@@ -27,6 +31,8 @@ class SingleLauncher:
     def __init__(self, events: EventWriter, *, may_restart: bool) -> None:
         self.spawner = Spawner(events.folder.output, may_restart=may_restart)
         self._events, self._memory = events, SharedMemory.create()
+        self._may_restart = may_restart
+        self._writers: set[ProcessId] = set()  # those that may still be at work
 
     def run_attempt(self, config: RunConfig) -> Attempt:
         self._memory.clear_notes()
@@ -40,7 +46,29 @@ class SingleLauncher:
         return conclude(self._events, config, status, told_to_stop=self.spawner.told_to_stop, own=own)
 
     def _attempt_of_trainer(self, config: RunConfig, status: ExitStatus) -> Attempt:
-        run_state = self._clean_up_after(status)
+        run_state = run_state_if_readable(self._events.folder)
+        self._writers.update(filter(None, [run_state.writer]))
+        may_go_on = self._can_restart_before_writer_ends(config, status, run_state)
+        if not may_go_on:
+            self._wait_for_writers()
+        status.drain()
+        if run_state.outcome is None and status.exit_code == 0:
+            self._events.ended(outcome_of_silent_exit(run_state, self._memory), 0)
+        saved = None if may_go_on else finalize_checkpoints(self._memory, self._events)
+        incidents = self._explain(status, run_state)
+        # The trainer has said what it saved, unless it died first or its save failed.
+        is_news = (run_state.not_saved and saved and saved.checkpoint) or (
+            not run_state.outcome and (status.exit_code or not run_state.resumable)
+        )
+        if saved:
+            _say_ending(incidents, saved if is_news else SaveResult())
+        attempt = self._attempt(config, status, incidents)
+        return attempt if saved else dataclasses.replace(attempt, wrap_up=functools.partial(self._wrap_up, incidents))
+
+    def _attempt(self, config: RunConfig, status: ExitStatus, incidents: list[Incident]) -> Attempt:
+        run_state = run_state_if_readable(self._events.folder)
+        if incidents and not run_state.stops:  # The disk is full, but the decision on a restart needs the incident.
+            run_state = dataclasses.replace(run_state, incidents=[*run_state.incidents, *incidents])
         exit_code = EXIT_CODE_OF_A_HANG if status.ended_by_watchdog else status.exit_code
         outcome = "failed" if status.ended_by_watchdog else classify_exit(exit_code, run_state.outcome)
         if outcome == "failed" and exit_code and not run_state.under_way and self.spawner.fall_back_to_cold_start():
@@ -57,42 +85,50 @@ class SingleLauncher:
         )
         return Attempt(outcome, exit_code, fault)
 
-    def _clean_up_after(self, status: ExitStatus) -> RunState:
-        """Save, record and say what the trainer could not, and return the run's state after that."""
-        run_state = run_state_if_readable(self._events.folder)
-        if run_state.writer:
-            run_state.writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
-        status.drain()
-        if run_state.outcome is None and status.exit_code == 0:
-            self._events.ended(outcome_of_silent_exit(run_state, self._memory), 0)
-        saved = finalize_checkpoints(self._memory, self._events)
-        incidents = []
+    def _can_restart_before_writer_ends(self, config: RunConfig, status: ExitStatus, run_state: RunState) -> bool:
+        """Return whether a `Run` was killed, and the next one can load the slot that is being written to disk."""
+        is_killed = status.exit_code < 0 and run_state.outcome is None and not run_state.trainings.has_followed
+        is_writing = run_state.writer is not None and run_state.writer.may_be_alive()
+        if not (self._may_restart and run_state.under_way and is_killed and is_writing):
+            return False
+        slot = self._memory.newest_unlocked()
+        if slot is None or POSITION not in slot.manifest()["objects"] or has_position(slot):
+            return False
+        # With no checkpoint yet, `--resume` would take the script for one without a `Run`, and fill the slots anew.
+        return not config.resumes or resume_point(self._events.folder) is not None
+
+    def _wrap_up(self, incidents: list[Incident], is_restarted: bool) -> None:
+        if not is_restarted:
+            self._wait_for_writers()
+        _say_ending(incidents, SaveResult() if is_restarted else finalize_checkpoints(self._memory, self._events))
+
+    def _wait_for_writers(self) -> None:
+        while self._writers:
+            self._writers.pop().wait(WRITER_WAIT_OF_SUPERVISOR_S)
+
+    def _explain(self, status: ExitStatus, run_state: RunState) -> list[Incident]:
+        """Record why the trainer has died, and return the incidents that it could not say itself."""
         if status.ended_by_watchdog:
-            incidents += run_state.stops[:1]
-        elif status.exit_code < 0 and run_state.outcome != "interrupted" and not run_state.stops:
+            return run_state.stops[:1]
+        if status.exit_code < 0 and run_state.outcome != "interrupted" and not run_state.stops:
             batch = self._memory.current_batch()
-            incidents.append(death := explain_death(status, run_state.steps, batch))
-            if death.samples is not None:
+            if (death := explain_death(status, run_state.steps, batch)).samples is not None:
                 failed = FailedBatch(step=batch["step"], loop=batch["loop"], keys=batch["keys"])
                 write_failed_batch(self._events.folder, failed, {})
             self._events.incident(death)
-        elif run_state.stops and (better := explain_dead_worker(status, run_state.stops[-1])):
+            return [death]
+        if run_state.stops and (better := explain_dead_worker(status, run_state.stops[-1])):
             self._events.diagnosed(better)
-            incidents.append(better)
-        # The trainer has said what it saved, unless it died first or its save failed.
-        is_news = (run_state.not_saved and saved.checkpoint) or (
-            not run_state.outcome and (status.exit_code or not run_state.resumable)
-        )
-        if message := ending_text(incidents, save_result_text(saved) if is_news else ""):
-            say(message)
-        run_state = run_state_if_readable(self._events.folder)
-        if incidents and not run_state.stops:  # The disk is full, but the decision on a restart needs the incident.
-            return dataclasses.replace(run_state, incidents=[*run_state.incidents, *incidents])
-        return run_state
+            return [better]
+        return []
 
     def _saved_step(self) -> int:
         """Return the step at which a restart would begin: that of the newest slot, or else of a checkpoint."""
-        with self._memory.newest() as slot:
-            if slot and POSITION in (manifest := slot.manifest())["objects"]:
-                return int(manifest["step"])
+        if (slot := self._memory.newest_unlocked()) and POSITION in (manifest := slot.manifest())["objects"]:
+            return int(manifest["step"])
         return resumable_step(self._events.folder)
+
+
+def _say_ending(incidents: list[Incident], saved: SaveResult) -> None:
+    if message := ending_text(incidents, save_result_text(saved)):
+        say(message)
