@@ -13,7 +13,7 @@ ON_CUDA_HOST := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.cuda_host
 demo: $(READY)
 	$(BIN)/relight demo
 
-test: $(READY) build/deepspeed
+test: $(READY) build/deepspeed build/quantizers
 	PYTHONPATH=tests $(BIN)/python -m support.sim
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(BIN)/pytest -q -n 3 --dist worksteal  # Three on two cores, since many tests wait.
@@ -39,6 +39,7 @@ benchmark: $(READY) $(CUDA_VENV)/.ready
 	$(BIN)/python benchmarks/overhead.py
 	CUDA_HOST_VALUES=0 PYTHONPATH=tests:src $(CUDA_VENV)/bin/python -m support.cuda_host \
 		benchmarks/overhead.py --device cuda --models GPT2 GraphNet --least-step-ms 0
+	$(BIN)/python benchmarks/large_state.py
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/whole_runs.py
 	$(BIN)/python benchmarks/resume.py
@@ -60,6 +61,9 @@ gpu-check:
 build/deepspeed: | $(READY)
 	$(BIN)/pip install -q einops hjson msgpack py-cpuinfo pydantic
 	DS_ACCELERATOR=cpu $(BIN)/pip install -q --no-build-isolation --no-deps --target $@ deepspeed
+
+build/quantizers: | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ bitsandbytes torchao
 
 $(CUDA_VENV)/.ready: tests/cuda/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -1,6 +1,6 @@
 """How long saving the state blocks training, and how long loading it takes, as ratios to a bare `copy_` of it.
 
-    python benchmarks/snapshot.py [--device cuda] [--megabytes 100 400 800] [--rounds 5]
+    python benchmarks/snapshot.py [--device cuda] [--megabytes 100 400 800] [--rounds 5] [--only-relight] [--cpu-time]
 
 DLRover takes part if it is installed (`pip install dlrover==0.6.1 grpcio`). Files are not synced, and are read from the
 page cache. On an accelerator the times run until the copy has arrived; in training the next step hides most of it.
@@ -37,12 +37,13 @@ LAYERS = 48
 WARM_UP_ROUNDS = 2  # They reserve the buffers.
 STEPS = itertools.count(1)
 FROM_DISK = "relight, from disk with checksums"
+ANEW = "relight, into an optimizer with no state yet"
 
 
 class State:
     """A third of it is weights, the rest AdamW's moments."""
 
-    def __init__(self, megabytes, device):
+    def __init__(self, megabytes, device, clock):
         width = int((megabytes * 1e6 / 12 / LAYERS) ** 0.5)
         model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(LAYERS)))
         optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
@@ -51,6 +52,7 @@ class State:
         optimizer.step()
         optimizer.zero_grad()
         self.device, self.objects = device, {"model": model, "optimizer": optimizer}
+        self.clock = clock
 
     def tensors(self):
         moments = self.objects["optimizer"].state_dict()["state"]
@@ -62,25 +64,30 @@ class State:
             tensor.copy_(tensors[name])
 
     def seconds(self, work):
-        started = time.perf_counter()
+        started = self.clock()
         work()
         if self.device != "cpu":
             torch.accelerator.synchronize()
-        return time.perf_counter() - started
+        return self.clock() - started
 
 
 # Each method yields the seconds of a save and of a load, for round after round.
 
 
 def bare_copy(state, _folder):
-    tensors = state.tensors()
-    buffers = {name: torch.zeros(each.shape, pin_memory=state.device != "cpu") for name, each in tensors.items()}
+    is_pinned = state.device != "cpu"
+    buffers = {name: torch.zeros(each.shape, pin_memory=is_pinned) for name, each in state.tensors().items()}
+
+    def save(tensors):
+        for name, each in tensors.items():
+            buffers[name].copy_(each, non_blocking=True)
+
     while True:
-        save_s = state.seconds(lambda: [buffers[name].copy_(each, non_blocking=True) for name, each in tensors.items()])
+        save_s = state.seconds(functools.partial(save, state.tensors()))
         yield save_s, state.seconds(lambda: state.fill(buffers))
 
 
-def relight_in_memory(state, folder, from_disk=False):
+def relight_in_memory(state, folder, from_disk=False, anew=False):
     snapshots, run = Snapshotter(SharedMemory.create()), start_run(Program(name="benchmark"), folder).folder
     saved, names = (
         inventory.State([NamedObject(*each) for each in state.objects.items()]),
@@ -95,18 +102,17 @@ def relight_in_memory(state, folder, from_disk=False):
         with snapshots.memory.newest() as slot:
             return CheckpointReader.of_slot(slot).load(state.objects, names)
 
+    checkpoint = None
     try:
         while True:
             save_s = state.seconds(lambda: snapshots.take(saved, next(STEPS), exact=True, overlap=True))
             snapshots.wait()
-            checkpoint = persist(snapshots.memory, run) if from_disk else None
+            checkpoint = checkpoint or (persist(snapshots.memory, run) if from_disk else None)
+            if anew:
+                state.objects["optimizer"].state.clear()
             yield save_s, state.seconds(load)
     finally:
         snapshots.close()
-
-
-def relight_from_disk(state, folder):
-    return relight_in_memory(state, folder, from_disk=True)
 
 
 def dlrover(state, folder):
@@ -148,7 +154,8 @@ def through_a_file(write, read):
 METHODS = {
     "`copy_`": bare_copy,
     "relight": relight_in_memory,
-    FROM_DISK: relight_from_disk,
+    FROM_DISK: functools.partial(relight_in_memory, from_disk=True),
+    ANEW: functools.partial(relight_in_memory, anew=True),
     **({"DLRover, in memory": dlrover} if importlib.util.find_spec("dlrover") else {}),
     "`dcp.async_save`": dcp_async_save,
     "safetensors": through_a_file(safetensors.torch.save_file, safetensors.torch.load_file),
@@ -176,15 +183,20 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 400, 800])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only-relight", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
     rows = {"Stall": defaultdict(list), "Load": defaultdict(list)}
     for megabytes in args.megabytes:
-        state = State(megabytes, args.device)
+        state = State(megabytes, args.device, time.process_time if args.cpu_time else time.perf_counter)
         for name, method in METHODS.items():
+            if args.only_relight and not (name.startswith("relight") or method is bare_copy):
+                continue
             for table, pairs in zip(rows.values(), measure(method, state, args.rounds), strict=True):
                 table[name].append(cell(pairs, as_ratio=method is not bare_copy))
-    del rows["Stall"][FROM_DISK]  # It saves as the row above does.
+    for name in (FROM_DISK, ANEW):  # They save as the row above does.
+        rows["Stall"].pop(name, None)
     for title, table in rows.items():
         print(f"\n| {title} / `copy_`: median (quartiles) | {' | '.join(f'{each:,} MB' for each in args.megabytes)} |")
         print("|---" * (1 + len(args.megabytes)) + "|")
