@@ -31,7 +31,7 @@ from relight.record.folder import RunFolder
 from relight.record.places import discard_if_finished
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
-from relight.report.text import save_result_text
+from relight.report.text import not_saved_text, save_result_text
 from relight.supervisor.exit_status import oom_killed_since
 from relight.supervisor.unseen_end import record_unseen_end
 from relight.supervisor.watchdog.watchdog import Watchdog
@@ -136,7 +136,7 @@ def main() -> None:
     run_state = read_run_state(events.folder)
     supervised = any(process.may_be_alive() for process in run_state.processes)
     if supervised and run_state.resumable and not (command or task.rank_info):
-        _write_beside_restart(memory, events.folder)
+        _write_beside_restart(memory, events.folder, was_killed=run_state.outcome is None)
         return
     message = save_result_text(finalize_checkpoints(memory, events))
     if command:
@@ -145,10 +145,13 @@ def main() -> None:
         say(f"relight: the training process is gone.\n{message}")
 
 
-def _write_beside_restart(memory: SharedMemory, folder: RunFolder) -> None:
+def _write_beside_restart(memory: SharedMemory, folder: RunFolder, *, was_killed: bool) -> None:
     """Write the last snapshot and no more. A new trainer may have the folder by now, or the supervisor will tidy it."""
-    with contextlib.suppress(RecordError):
+    try:
         persist(memory, folder)
+    except RecordError as problem:
+        if was_killed:  # A supervisor that restarts it will not learn of this.
+            say(f"relight: {not_saved_text(str(problem))}")
     persist_position(memory, folder)
 
 
