@@ -95,7 +95,8 @@ def observe(args, megabytes, *options, steps=None):
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
         folder, peaks, family, written_at = Path(name), (0, 0), set(), None
         command = [sys.executable, *launcher, *map(str, script)]
-        process = psutil.Popen(command, cwd=folder, stdout=output, stderr=subprocess.DEVNULL)
+        variables = os.environ | {"RELIGHT_SPARE_AFTER_S": "inf"}  # Only the slower runs would have one.
+        process = psutil.Popen(command, cwd=folder, env=variables, stdout=output, stderr=subprocess.DEVNULL)
         while process.poll() is None:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 family.update([process, *process.children(recursive=True)])
