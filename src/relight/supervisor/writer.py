@@ -31,7 +31,7 @@ from relight.record.folder import RunFolder
 from relight.record.places import discard_if_finished
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
-from relight.report.text import save_result_text
+from relight.report.text import not_saved_text, save_result_text
 from relight.supervisor.exit_status import oom_killed_since
 from relight.supervisor.unseen_end import record_unseen_end
 from relight.supervisor.watchdog.watchdog import Watchdog
@@ -133,12 +133,26 @@ def main() -> None:
         record_unseen_end(events, memory, exit_code, oom_killed_since(kills_before), command.root if command else None)
     if watchdog:
         watchdog.note_end("finished" if exit_code == 0 else "dead")
-    supervised = any(process.may_be_alive() for process in read_run_state(events.folder).processes)
+    run_state = read_run_state(events.folder)
+    supervised = any(process.may_be_alive() for process in run_state.processes)
+    if supervised and run_state.resumable and not (command or task.rank_info):
+        _write_beside_restart(memory, events.folder, was_killed=run_state.outcome is None)
+        return
     message = save_result_text(finalize_checkpoints(memory, events))
     if command:
         _keep_while_command_runs(command, memory, events)
     if message and not (supervised or has_spoken):  # Otherwise another process tells the user.
         say(f"relight: the training process is gone.\n{message}")
+
+
+def _write_beside_restart(memory: SharedMemory, folder: RunFolder, *, was_killed: bool) -> None:
+    """Write the last snapshot and no more. A new trainer may have the folder by now, or the supervisor will tidy it."""
+    try:
+        persist(memory, folder)
+    except RecordError as problem:
+        if was_killed:  # A supervisor that restarts it will not learn of this.
+            say(f"relight: {not_saved_text(str(problem))}")
+    persist_position(memory, folder)
 
 
 def _keep_while_command_runs(command: Command, memory: SharedMemory, events: EventWriter) -> None:
