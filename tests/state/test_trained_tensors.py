@@ -85,15 +85,14 @@ def test_a_model_that_cannot_be_read_does_not_stop_the_others(save):
     del optimizer
 
 
-@pytest.mark.parametrize(("mark", "saved"), [("ds_id", []), ("_hp_mapping", ["model"])])
-def test_what_zero_has_sharded_is_refused(mark, saved, protect, capfd):
+def test_what_zero_has_sharded_without_an_engine_is_refused(protect, capfd):
     protected, model, partition = protect(), nn.Linear(2, 2), nn.Parameter(torch.ones(3))
     for weight in model.parameters():
-        setattr(weight, mark, 0)
+        weight._hp_mapping = None
     step(optimizer := torch.optim.Adam([partition]), 2)
     assert "sharded by DeepSpeed ZeRO" in capfd.readouterr().err
     result = protected.training.checkpointer.save_now()
-    assert (list(result.checkpoint.entries) if result.checkpoint else []) == saved
+    assert list(result.checkpoint.entries) == ["model"]
     assert "sharded by DeepSpeed ZeRO" in save_result_text(result)
     del optimizer
 

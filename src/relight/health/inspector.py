@@ -14,6 +14,7 @@ from relight.health.checks.table import CHECKS
 from relight.health.worker_seeds import WorkerSeeds
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import LoaderState
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker
@@ -108,7 +109,10 @@ class Inspector(LoopListener):
         # An optimizer that steps inside the backward pass has one parameter, and sees the others half done.
         if len(self._all) >= _MAX_OPTIMIZERS or isinstance(optimizer, HandUpdate) or compat.in_backward():
             return None
-        watched = _Watched([kind(self._observed) for kind in self._kinds if kind.on_all_ranks or not own_rank()])
+        kinds = [
+            kind for kind in self._kinds if not (kind.needs_all_gradients and isinstance(optimizer, EngineOptimizer))
+        ]
+        watched = _Watched([kind(self._observed) for kind in kinds if kind.on_all_ranks or not own_rank()])
         watched.in_every_update = [check for check in watched.checks if type(check).on_update is not Check.on_update]
         self._by_optimizer[optimizer] = watched
         self._all.append(watched)

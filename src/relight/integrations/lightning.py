@@ -27,6 +27,7 @@ from relight.util.patches import Patch
 __all__ = ["RelightCallback"]
 
 _OLDEST = (2, 6)
+_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")  # The last is its FSDP2.
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -94,7 +95,7 @@ def _why_unsupported(trainer: Any, module: Any) -> str | None:
     strategies = {kind.__name__ for kind in type(trainer.strategy).__mro__}
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < (3, 0):
         return f"relight's callback does not know Lightning {version}"
-    if "DeepSpeedStrategy" in strategies or strategies.isdisjoint(("SingleDeviceStrategy", "DDPStrategy")):
+    if "DeepSpeedStrategy" in strategies or strategies.isdisjoint(_STRATEGIES):
         return f"relight's callback does not know Lightning's {type(trainer.strategy).__name__}"
     return (
         "its training_step takes `dataloader_iter`"

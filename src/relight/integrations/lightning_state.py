@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relight.state.serialize.objects import state_of
+from relight.torch_utils.compat import address_of
 from relight.torch_utils.tree import map_leaves
 
 _SAVED_ELSEWHERE = ("optimizer_states", "lr_schedulers", "loops")
@@ -86,8 +88,14 @@ class FitProgress:
             self._logged = {}
 
     def _dump(self) -> dict[str, Any]:
-        with self._hooks_chosen():
-            checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        trainer = self._trainer
+        # A strategy may gather sharded state, and would then wait for ranks that have failed.
+        local = {"lightning_module_state_dict": trainer.lightning_module.state_dict, "optimizer_state": state_of}
+        with self._hooks_chosen(), ExitStack() as undo:
+            for name in local.keys() - vars(trainer.strategy).keys():
+                vars(trainer.strategy)[name] = local[name]
+                undo.callback(vars(trainer.strategy).pop, name)
+            checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         return checkpoint
 
     @contextmanager
@@ -118,7 +126,7 @@ def _sums(result: Any) -> dict[str, Tensor]:
 
 
 def _is_same(first: object, second: object) -> bool:
-    return isinstance(first, Tensor) and isinstance(second, Tensor) and first.data_ptr() == second.data_ptr()
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and address_of(first) == address_of(second)
 
 
 def _to_device(device: torch.device, value: Any) -> Any:

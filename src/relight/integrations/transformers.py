@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 from relight.integrations.automatic_run import AutomaticOptions, add_for_now, note_unsupported
 from relight.integrations.framework_run import CallbackOptions, FrameworkRun
 from relight.record.policy import DivergencePolicy, Policy
+from relight.torch_utils.distributed import FSDP1
 from relight.torch_utils.modules import instances_of, unwrap_optimizer
 
 __all__ = ["RelightCallback"]
@@ -77,8 +78,8 @@ def add_automatically(trainer: Any, undo: ExitStack) -> None:
     parameters = inspect.signature(trainer._run_epoch).parameters if hasattr(trainer, "_run_epoch") else {}
     if not parameters.keys() >= _EPOCH_ARGUMENTS:
         note_unsupported("relight's callback needs the Trainer's loop as it is from Transformers 5.3 on")
-    elif trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        note_unsupported("relight's callback does not know the Trainer's DeepSpeed and FSDP modes")
+    elif trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        note_unsupported(f"the Trainer's model cannot be saved: {FSDP1}")
     else:
         (callback := RelightCallback())._trainer = weakref.ref(trainer)
         add_for_now(callback, lambda: trainer.callback_handler.callbacks, undo)

@@ -22,6 +22,7 @@ from relight.torch_utils.modules import (
     outermost,
     parameters_in,
     parameters_of,
+    stand_in_for,
     unwrap,
     unwrapped_path,
 )
@@ -91,6 +92,8 @@ class ModelRegistry:
         if optimizer in self.uses:
             self.uses[optimizer].thread = thread
             return
+        for replaced in (each for each in self.uses if stand_in_for(each) is optimizer):
+            self.uses.discard(replaced)
         self.uses[optimizer] = OptimizerUse(thread)
         known = {id(parameter) for root in self.roots for parameter in parameters_in(root)}
         self._search_due |= not known.issuperset(map(id, parameters_of(optimizer)))

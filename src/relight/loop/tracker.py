@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.loop.data.batches import Batch, BatchTracker
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.listener import BackwardPass, GraphContent, LoopListener, Update, Verdict
 from relight.loop.models import ModelRegistry
 from relight.loop.steps import StepCounter
@@ -299,8 +300,10 @@ class LoopTracker:
         self._first_forward_node = compat.next_node_number()
 
     def _notice_zeroed_gradients(self) -> None:
-        # FSDP2 accumulates out of sight while its gradient sync is off.
+        # DeepSpeed accumulates out of sight, and so does FSDP2 while its gradient sync is off.
         if self._passes and (parameters := self.parameters):
+            if any(isinstance(optimizer, EngineOptimizer) for optimizer in self.optimizers):
+                return
             with compat.no_torch_function():
                 if all(parameter.grad is None and not hasattr(parameter, "device_mesh") for parameter in parameters):
                     self.discard_gradients()

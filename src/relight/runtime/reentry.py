@@ -163,6 +163,8 @@ class Reentry(LoopListener):
             for name in (name for name in entries if name not in objects and name != LOOPS):
                 fitting = [named for named in unused if self._source.fits(name, named.obj)]
                 alike = [named for named in fitting if named.variable == entries[name].variable] or fitting
+                if not fitting and name in _VITAL:  # `check_fit` will say why not.
+                    alike = [named for named in unused if named.name == name]
                 if len(alike) == 1:
                     objects[name] = alike[0].obj
                     unused = [named for named in unused if named is not alike[0]]

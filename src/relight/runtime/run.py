@@ -30,6 +30,7 @@ from relight.state.inventory import State
 from relight.state.provider import DeclaredState
 from relight.state.serialize.objects import NamedObject, check_stateful, describe
 from relight.state.serialize.rng import is_generator
+from relight.state.serialize.zero import with_stand_ins
 from relight.torch_utils import distributed
 from relight.util.console import say
 from relight.util.errors import RecordError
@@ -62,6 +63,7 @@ class Run:
         if not isinstance(on_divergence, str | None):  # A script may have an object of that name.
             objects["on_divergence"], on_divergence = on_divergence, None
         check_stateful(objects, "relight.Run")
+        objects = with_stand_ins(objects, add_missing=True)
         self._objects = {name: obj for name, obj in objects.items() if not isinstance(obj, DataLoader)}
         declared = _named_for_files(self._objects)
         self._process = process = protect_this_process(dir, on_bad_batch, on_divergence, for_run=True)

@@ -2,17 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from relight.guard.errors import BadBatchError
 from relight.guard.gate.gate import Gate
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.listener import GraphContent, LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
+from relight.runtime.engine_update import EngineUpdate
 from relight.runtime.signals import DeferredSigint
-from relight.torch_utils import compat, module_compat
+from relight.torch_utils import compat, deepspeed_compat, module_compat
 from relight.torch_utils.callsite import optimizer_steps_under_way
 from relight.torch_utils.compat import dynamo_skip
 from relight.torch_utils.overrides import takes_closure
@@ -29,20 +34,20 @@ _WHOLE_STEP_IN_A_GRAPH = (
 
 
 class StepHooks(LoopListener):
-    """Copes with closures, nested optimizers, the script's own step hooks and the GradScaler."""
+    """Copes with closures, nested optimizers, the script's own step hooks, the GradScaler and DeepSpeed."""
 
     def __init__(self, loop: LoopTracker, gate: Gate) -> None:
         self._loop, self._gate = loop, gate
-        self._sigint = DeferredSigint(optimizer_steps_under_way)
+        self._sigint = DeferredSigint(lambda: self._engine or optimizer_steps_under_way())
         self._open_steps = 0  # calls of `step()`, one inside the other
+        self._engine: EngineUpdate | None = None  # the one under way
         self._last_hook: RemovableHandle | None = None
         self._in_scaler = self._scaler_stepped = False
         self._warn_once = WarnOnce("Following the optimizer's step")
 
     def on_verdict(self, verdict: Verdict) -> None:
-        if (
-            self._open_steps
-        ):  # Before the phase changes, or a Ctrl-C in between would seem to have cut the update short.
+        # Before the phase changes, or a Ctrl-C in between would seem to have cut the update short.
+        if self._open_steps or self._engine:
             self._sigint.hold()
 
     def on_cell_end(self) -> None:
@@ -54,11 +59,52 @@ class StepHooks(LoopListener):
             result = original(scaler, optimizer, *args, **kwargs)
         finally:
             self._in_scaler = False
-        if not self._scaler_stepped:  # After an overflow. Unchecked, this window would be blamed on the next batch.
+        # After an overflow. Unchecked, this window would be blamed on the next batch.
+        if not (self._scaler_stepped or self._engine):
             compat.unobserved(self._loop.check_gradients, optimizer, scaled=True)
         return result
 
+    @contextmanager
+    def making_engine(self) -> Iterator[None]:
+        """Count no step in the block. DeepSpeed may take one with zero gradients, to make the optimizer's state."""
+        self._engine = EngineUpdate()
+        try:
+            yield
+        finally:
+            self._engine = None
+
+    def engine_update(self, optimizer: EngineOptimizer, apply: Callable[[], object]) -> None:
+        """Check and count a DeepSpeed engine's update as one step, however often `apply` steps its basic optimizer."""
+        self._gate.begin_step()
+        self._loop.models.add_optimizer(optimizer, self._loop.thread)
+        self._engine = update = EngineUpdate()
+        try:
+            self._check_engine(optimizer, update)
+            optimizer.is_updating, update.is_dropped = True, self._gate.skips.skipping
+            apply()
+            compat.unobserved(self._end_update, optimizer)
+        finally:
+            self._engine, optimizer.is_updating = None, False
+            self._sigint.release()
+
+    def _check_engine(self, optimizer: EngineOptimizer, update: EngineUpdate) -> None:
+        engine = optimizer.engine
+        try:
+            with self._warn_once:
+                if (scale := deepspeed_compat.loss_scale(engine)) is not None:
+                    self._gate.note_loss_scale(torch.tensor(scale, device="cpu"))
+                compat.unobserved(self._loop.begin_update, optimizer, scaled=deepspeed_compat.expects_overflow(engine))
+        except BadBatchError:  # The script may catch it, and must not train on these gradients then.
+            update.is_dropped = True
+            with suppress(RuntimeError):  # Another rank has gone already.
+                engine.optimizer.step()
+                engine.optimizer.zero_grad()
+            raise
+
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._engine:
+            self._engine.before_inner_step(optimizer)
+            return None
         # The stack is read only where the count may be wrong: an exception in a step skips the hook after it.
         self._open_steps = optimizer_steps_under_way() if self._open_steps else 1
         if self._open_steps > 1:
@@ -74,6 +120,9 @@ class StepHooks(LoopListener):
         return None
 
     def after_step(self, optimizer: Optimizer) -> None:
+        if self._engine:
+            self._engine.after_inner_step()
+            return
         self._open_steps = 0 if self._open_steps == 1 else max(0, optimizer_steps_under_way() - 1)
         if self._open_steps:
             return

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from relight.loop.data.batches import Batch
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.listener import LoopListener
 from relight.record.checkpoint.room import is_on_same_disk, make_room
 from relight.record.events.writer import EventWriter
@@ -56,6 +57,9 @@ class TorchHooks(LoopListener):
             Patch.SCALER_STEP: self._around_scaler_step,
             Patch.SCALER_SCALE: self._around_scale,
             Patch.DDP_POST_FORWARD: self._around_ddp_forward,
+            Patch.NEW_ENGINE: self._around_new_engine,
+            Patch.ENGINE_UPDATE: self._around_engine_update,
+            Patch.NEW_ZERO_REDUNDANCY: self._around_new_zero_redundancy,
             Patch.GRAPH_CAPTURE: self._graphs.around_capture_end,
             Patch.GRAPH_REPLAY: self._graphs.around_replay,
             Patch.GRAPH_WARMUP: cuda.around_warmup,
@@ -79,6 +83,22 @@ class TorchHooks(LoopListener):
     def _around_new_optimizer(self, original: Function, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         compat.unobserved(self._threads.claim().loop.register_optimizer, optimizer)
+
+    def _around_new_engine(self, original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        with self._threads.claim().steps.making_engine():
+            original(engine, *args, **kwargs)
+        if optimizer := EngineOptimizer.of(engine):
+            compat.unobserved(self._threads.claim().loop.register_optimizer, optimizer)
+
+    def _around_new_zero_redundancy(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if hasattr(optimizer, "optim"):  # The optimizer of this rank's parameters is a part of it.
+            self._threads.claim().loop.models.uses.discard(optimizer.optim)
+
+    def _around_engine_update(self, original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (optimizer := EngineOptimizer.of(engine)) is None:
+            return original(engine, *args, **kwargs)
+        return self._threads.claim().steps.engine_update(optimizer, lambda: original(engine, *args, **kwargs))
 
     def _around_new_group(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

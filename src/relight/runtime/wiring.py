@@ -15,6 +15,7 @@ from relight.guard.ops.kernels import install_kernels
 from relight.health.inspector import Inspector
 from relight.incidents.exceptions import is_torchscript_error
 from relight.incidents.incident import Incident
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.history import TrainingHistory
 from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
@@ -46,6 +47,7 @@ from relight.supervisor.writer import WriterProcess
 from relight.torch_utils.callsite import current_site
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
+from relight.torch_utils.distributed import is_zero_redundancy
 from relight.torch_utils.modules import instances_of
 from relight.util.shadowing import scripts_modules_hidden
 
@@ -110,8 +112,10 @@ class Training:
     def find_earlier_optimizers(self) -> None:
         """Search the heap for those that the script has made before it asked for protection."""
         if "torch._dynamo" in sys.modules:  # Making an optimizer imports it, so without it there is none to look for.
-            for optimizer in instances_of(Optimizer):
-                if "param_groups" in vars(optimizer):
+            found = [each for each in instances_of(Optimizer) if "param_groups" in vars(each)]
+            parts = {id(vars(each).get("optim")) for each in found if is_zero_redundancy(each)}
+            for optimizer in (*found, *EngineOptimizer.search()):
+                if id(optimizer) not in parts:
                     self.loop.register_optimizer(optimizer)
 
     def close_in_child(self, trainer_pid: int) -> bool:

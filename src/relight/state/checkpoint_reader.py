@@ -24,13 +24,15 @@ from relight.record.checkpoint.manifest import (
     shard_file,
 )
 from relight.record.shm import Slot
+from relight.state.serialize import zero
 from relight.state.serialize.encoding import decode, encode
 from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
 from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
 from relight.torch_utils.compat import storage_id
-from relight.torch_utils.distributed import own_rank
+from relight.torch_utils.deepspeed_compat import whole_shape
+from relight.torch_utils.distributed import own_rank, world_size
 from relight.torch_utils.modules import can_refill, parameters_of, unwrap_scheduler
 from relight.util.errors import RecordError
 from relight.util.files import display_path
@@ -61,11 +63,14 @@ class CheckpointReader:
         rank = own_rank() % checkpoint.ranks
         entries = {name: checkpoint.entry_of_rank(name, rank) for name in checkpoint.entries}
 
+        joined = zero.joined_entries(checkpoint) if checkpoint.ranks != world_size() else {}
+        entries |= joined
+
         def tensors(name: str) -> dict[str, Tensor]:
-            overrides = overrides_file(rank, name)
-            with _reading(checkpoint.file(name)):
-                shared = load_file(checkpoint.file(name))
-                return shared | load_file(checkpoint.path / overrides) if overrides in checkpoint.files else shared
+            overrides = [overrides_file(each, name) for each in (range(checkpoint.ranks) if name in joined else [rank])]
+            files = [checkpoint.file(name), *(checkpoint.path / each for each in overrides if each in checkpoint.files)]
+            with _reading(files[0]):
+                return {key: tensor for file in files for key, tensor in load_file(file).items()}
 
         def shards(name: str, templates: Templates) -> dict[str, Tensor]:
             own = checkpoint.path / shard_file(rank, name)
@@ -121,7 +126,8 @@ class CheckpointReader:
 
     def load(self, objects: Mapping[str, Any], names: Mapping[str, str]) -> None:
         """Load each object from the entry that `match` has named for it, and each optimizer's loose tensors."""
-        for name, saved in names.items():
+        # Models first: loading one resets DeepSpeed's master weights, which its optimizer has more exactly.
+        for name, saved in sorted(names.items(), key=lambda item: not isinstance(objects[item[0]], nn.Module)):
             load_state(objects[name], self.state(saved, objects[name]), plain=self.entries[saved].plain)
         for entry, key, parameter in self._loose_tensors(objects, names):
             with torch.no_grad():
@@ -196,6 +202,8 @@ class CheckpointReader:
         entry = self.entries[saved]
         if isinstance(obj, nn.Module):
             return self._model_misfit(saved, obj)
+        if isinstance(obj, Optimizer) and (why := zero.layout_misfit(obj, entry.state)):
+            return why
         if entry.type not in (type_of(obj), type_of(unwrap_scheduler(obj))):
             return f"it is of type {type_of(obj)}, and the saved one of type {entry.type}"
         if isinstance(obj, Optimizer):
@@ -212,8 +220,8 @@ class CheckpointReader:
             return f"the model lacks {listed(surplus)}"
         tensors = self.tensors(saved)
         for key, value, tensor in ((key, value, tensors[key]) for key, value in state.items() if key in tensors):
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.shape != tensor.shape:
-                return f"{key} has shape {tuple(value.shape)}, and the saved one {tuple(tensor.shape)}"
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and whole_shape(value) != tensor.shape:
+                return f"{key} has shape {whole_shape(value)}, and the saved one {tuple(tensor.shape)}"
         return None
 
 

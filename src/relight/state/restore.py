@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, is_checkpoint, list_checkpoints, read_checkpoint
 from relight.record.config import Program
 from relight.record.events.reader import RunState, read_run_state, run_state_if_readable, trainings_in
@@ -15,6 +16,7 @@ from relight.record.folder import RunFolder, runs_at
 from relight.report.text import AFTER_DIVERGENCE
 from relight.state.changes import Settings, overridden, settings_of
 from relight.state.checkpoint_reader import CheckpointReader
+from relight.state.serialize.zero import with_stand_ins
 from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.files import display_path
@@ -38,6 +40,7 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
 
     Nothing changes unless every object fits it.
     """
+    objects = with_stand_ins(objects)
     passed_over: list[str] = []
     candidates = _candidates(where, program, passed_over)
     for position, (checkpoint, saved_by, has_diverged) in enumerate(candidates):
@@ -76,6 +79,8 @@ def _left_behind(source: CheckpointReader, objects: Mapping[str, Any], names: Ma
     left = source.left_behind(objects, names)
     saved = [name for name in left if name in source.entries]
     optimizers = [obj for obj in objects.values() if isinstance(obj, Optimizer)]
+    # An engine's scheduler has come back with its optimizer.
+    optimizers = [obj for obj in optimizers if not (isinstance(obj, EngineOptimizer) and obj.engine.lr_scheduler)]
     sentences = []
     if saved and optimizers:
         how = ", ".join(f"{source.entries[name].variable or name}=..." for name in saved)

@@ -284,8 +284,8 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, and any other tensor as it is."""
-    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+    """Return this rank's shard of a DTensor or of a parameter under ZeRO 3, and any other tensor as it is."""
+    return cast(Tensor, getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor)))
 
 
 def is_wrapper_subclass(tensor: Tensor) -> bool:

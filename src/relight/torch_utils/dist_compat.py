@@ -83,6 +83,10 @@ def may_leave_early(parallel: Any) -> bool:
     return bool(parallel._join_config.enable)
 
 
+def steps_in_backward(zero_redundancy: Any) -> bool:
+    return bool(zero_redundancy._overlap_with_ddp)
+
+
 def collectives_begun() -> int:
     """Count the collectives that this rank has begun, in all of its groups."""
     count = 0

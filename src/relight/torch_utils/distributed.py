@@ -58,6 +58,10 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
 
 
+def is_zero_redundancy(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
+
+
 def exchange(topic: str, text: str, attempt: int) -> list[str]:
     """Return every rank's text, sent through the store, which needs no device. Use a topic once in an attempt."""
     store, keys = dist_compat.world_store(), [f"relight/{attempt}/{topic}/{rank}" for rank in range(world_size())]

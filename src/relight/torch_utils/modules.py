@@ -6,7 +6,6 @@ or fail because it is unhashable.
 
 import gc
 import math
-import sys
 import threading
 from collections.abc import Iterator
 from itertools import chain, compress, starmap
@@ -16,10 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from relight.torch_utils import compat, module_compat
+from relight.torch_utils import compat, deepspeed_compat, module_compat
 from relight.util.import_hooks import collector_paused
 
 Instance = TypeVar("Instance")
+STAND_IN = "_relight_stand_in"  # on a DeepSpeed engine and its optimizers: a weak reference to their `EngineOptimizer`
+_ACCELERATES_DEEPSPEED = "accelerate.utils.deepspeed"
 _identity = object.__hash__  # `id` runs the audit hooks, and filelock installs one that is written in Python.
 _one_search_at_a_time = threading.RLock()  # Or one thread would switch the collector on in the search of another.
 
@@ -111,7 +112,7 @@ def learning_rate_of(optimizer: Optimizer | None, group: int = 0) -> float:
 
 def wrapped_attribute(module: nn.Module) -> str | None:
     """Return the attribute under which DDP, DeepSpeed or `torch.compile` holds the model, or None for no wrapper."""
-    engine: Any = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+    engine = deepspeed_compat.engine_class()
     if issubclass(type(module), (nn.DataParallel, nn.parallel.DistributedDataParallel, engine)):
         return "module"
     return module_compat.COMPILED_MODULE if module_compat.is_compiled(module) else None
@@ -124,14 +125,27 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer without the wrapper that Accelerate's `prepare` adds."""
-    while type(optimizer).__module__ == "accelerate.optimizer":
+    """Return the optimizer without the wrapper that Accelerate's `prepare` adds, or the stand-in for DeepSpeed's."""
+    while type(optimizer).__module__ in ("accelerate.optimizer", _ACCELERATES_DEEPSPEED) and _has(
+        optimizer, "optimizer"
+    ):
         optimizer = vars(optimizer)["optimizer"]
-    return optimizer
+    return optimizer if issubclass(type(optimizer), nn.Module) else stand_in_for(optimizer) or optimizer
+
+
+def stand_in_for(obj: object) -> Optimizer | None:
+    """Return the `EngineOptimizer` of a DeepSpeed engine or of one of its optimizers, if it has been made."""
+    return vars(obj)[STAND_IN]() if _has(obj, STAND_IN) else None
+
+
+def _has(obj: object, attribute: str) -> bool:
+    """Return whether the object itself has the attribute. Unlike `hasattr`, this runs none of its code."""
+    return bool(type(obj).__dictoffset__) and attribute in object.__getattribute__(obj, "__dict__")
 
 
 def unwrap_scheduler(scheduler: object) -> object:
-    return vars(scheduler)["scheduler"] if type(scheduler).__module__ == "accelerate.scheduler" else scheduler
+    is_wrapped = type(scheduler).__module__ in ("accelerate.scheduler", _ACCELERATES_DEEPSPEED)
+    return vars(scheduler).get("scheduler", scheduler) if is_wrapped else scheduler
 
 
 def unwrapped_path(model: nn.Module, path: str) -> str:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from relight.record.checkpoint.manifest import MAIN_MODEL
 from relight.torch_utils.callsite import is_users, running_frames
 from relight.torch_utils.module_compat import is_built
-from relight.torch_utils.modules import unwrap, unwrap_optimizer
+from relight.torch_utils.modules import STAND_IN, unwrap, unwrap_optimizer
 from relight.util.errors import chain_of
 
 Variables = dict[int, tuple[str, Any]]  # the script's variable and its value, by the value's id
@@ -69,7 +69,8 @@ def named_objects(error: BaseException | None = None) -> Variables:
         holders = {}
         for name, value in (item for item in level if not is_history(item[0])):
             # By type, not isinstance: that would run the code of any proxy that the script holds.
-            if issubclass(type(value), (Optimizer, Tensor, GradScaler)) or _is_model(value) or is_scheduler(value):
+            is_state = issubclass(type(value), (Optimizer, Tensor, GradScaler)) or STAND_IN in namespace_of(value)
+            if is_state or _is_model(value) or is_scheduler(value):
                 value = unwrap(value) if _is_model(value) else unwrap_optimizer(value)
                 if name not in _MEANINGLESS and (id(value) not in named or name == MAIN_MODEL):
                     named[id(value)] = name, value

@@ -16,6 +16,7 @@ Function = Callable[..., Any]
 Prepare = Callable[[Function, Function], object]
 _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _GRAPH = "torch.cuda.graphs:CUDAGraph"
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 
 
@@ -36,6 +37,9 @@ class Patch(enum.Enum):
     SCALER_STEP = "torch.amp:GradScaler.step", "Telling a GradScaler's overflow from a bad batch"
     SCALER_SCALE = "torch.amp:GradScaler.scale", "Recording the unscaled loss"
     DDP_POST_FORWARD = f"{_DDP}._post_forward", "Skipping a bad batch on all ranks of DDP"
+    NEW_ENGINE = f"{_ENGINE}.__init__", "Saving the state of a DeepSpeed engine"
+    ENGINE_UPDATE = f"{_ENGINE}._take_model_step", "Following the updates of a DeepSpeed engine"
+    NEW_ZERO_REDUNDANCY = "torch.distributed.optim:ZeroRedundancyOptimizer.__init__", "Saving a ZeroRedundancyOptimizer"
     GRAPH_CAPTURE = f"{_GRAPH}.capture_end", "Counting the steps in a CUDA graph"
     GRAPH_REPLAY = f"{_GRAPH}.replay", "Counting the replays of a CUDA graph"
     GRAPH_WARMUP = "torch._inductor.cudagraph_trees:CUDAWarmupNode.run", "Keeping out of the memory of CUDA graphs"

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.models import ModelRegistry
-from relight.torch_utils import dist_compat
+from relight.torch_utils import deepspeed_compat, dist_compat
 from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.console import say
@@ -32,6 +33,8 @@ def groups_sharing(
 
     `synced` gives the DDP models that count; by default all that have been found.
     """
+    if isinstance(optimizer, EngineOptimizer):
+        return [deepspeed_compat.group_of(optimizer.engine)]
     parameters = parameters_of(optimizer)
     if meshes := [mesh for parameter in parameters if (mesh := getattr(parameter, "device_mesh", None))]:
         return list(max(meshes, key=lambda mesh: mesh.ndim).get_all_groups())

@@ -28,10 +28,12 @@ from relight.guard.gate.trial import Trial
 from relight.guard.gate.weight_check import WeightCheck, any_nan
 from relight.guard.gate.window import AccumulationWindow, CheckResult
 from relight.incidents.incident import Incident
+from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener, Update, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.policy import Policy
+from relight.torch_utils import deepspeed_compat
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.distributed import world_size
 from relight.torch_utils.modules import parameters_of
@@ -342,14 +344,22 @@ class Gate(LoopListener):
         """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
         unseen = self.weights.gradients_unseen = bool(update.graph and update.graph.has_backward)
         with_gradients = [] if unseen and not update.passes else parameters  # They would be the last replay's.
+        engine = update.optimizer if isinstance(update.optimizer, EngineOptimizer) else None
         with self._warn_once:
-            result = self._window.close(update.passes, with_gradients, parameters if self.weights.due else [])
+            gradients = engine.gradients() if engine and parameters else None
+            result = self._window.close(
+                update.passes, with_gradients, parameters if self.weights.due else [], gradients
+            )
             self.is_working = True
         if not self.is_working:
             self.weights.suspect()
             with self._warn_once:
                 return CheckResult(violation=self._window.take_violation())
             return CheckResult()
+        if engine and result.non_finite and deepspeed_compat.drops_non_finite(engine.engine):
+            self._window.gradients = None  # They never reach the weights, and so are no sign of a divergence.
+            if result.loss is None:  # With a finite loss it is an overflow, and no bad batch.
+                return replace(result, non_finite=[])
         if result.non_finite and self.gradients.undecided.issuperset(map(id, result.non_finite)):
             # They are judged when their own optimizer steps, if it ever does. Then this update is taken back.
             result = replace(result, non_finite=[])

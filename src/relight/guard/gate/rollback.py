@@ -12,7 +12,7 @@ from relight.guard.gate.optimizer_backup import OptimizerBackup
 from relight.loop.hand_update import HandUpdate
 from relight.loop.listener import LoopListener
 from relight.loop.tracker import LoopTracker, StepPhase
-from relight.torch_utils import compat, module_compat
+from relight.torch_utils import compat, deepspeed_compat, module_compat
 from relight.torch_utils.finite import finiteness
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.torch_utils.warn_once import WarnOnce
@@ -218,6 +218,7 @@ class Rollback(LoopListener):
 
     def clear_gradients(self, parameters: list[Tensor]) -> None:
         """Take the gradients away, so that the optimizer leaves these parameters and their state alone."""
+        parameters = [each for each in parameters if not deepspeed_compat.is_under_zero(each)]  # see `EngineUpdate`
         self._cleared += [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         for parameter in parameters:
             parameter.grad = None

@@ -83,10 +83,10 @@ class WeightCheck(LoopListener):
 
     def _non_finite(self) -> list[Tensor]:
         parameters = distinct(list(filter(is_trainable, self._loop.parameters)))
-        finite = read_scalars([finiteness(parameter.detach()) for parameter in parameters])
+        finite = read_scalars([finiteness(parameter) for parameter in parameters])
         return [parameter for parameter, is_finite in zip(parameters, finite, strict=True) if not is_finite]
 
 
 def any_nan(parameters: list[Tensor]) -> bool:
     """Return whether any of the trainable parameters holds NaN. Costs a sync."""
-    return any(read_scalars([has_nan(parameter.detach()) for parameter in filter(is_trainable, parameters)]))
+    return any(read_scalars([has_nan(parameter) for parameter in filter(is_trainable, parameters)]))

@@ -78,29 +78,38 @@ class AccumulationWindow:
         nodes = range(violation.context.first_node, compat.next_node_number())
         self._violation, self._deferred = None, [*self._deferred[-_MAX_DEFERRED:], (violation, nodes)]
 
-    def close(self, passes: list[BackwardPass], parameters: list[Tensor], weights: list[Tensor]) -> CheckResult:
+    def close(
+        self,
+        passes: list[BackwardPass],
+        parameters: list[Tensor],
+        weights: list[Tensor],
+        gradients: dict[int, Tensor] | None = None,
+    ) -> CheckResult:
         """Check the ops, the losses, the gradients of `parameters`, and `weights`, and start the next window.
 
-        If all is well, that takes one sync. If it raises, the ops are still to be answered for.
+        If all is well, that takes one sync. If it raises, the ops are still to be answered for. `gradients` has them by
+        their parameters' ids where `.grad` does not, and still with the loss's scale.
         """
         is_scaled, scale = self._loss_scale is not None, 1.0 if self._loss_scale is None else self._loss_scale
         self._loss_scale, self._deferred, self.loss, self.gradients = None, [], math.nan, None
-        losses = [loss for backward in passes for loss in backward.losses]
+        losses, are_scaled = [loss for backward in passes for loss in backward.losses], gradients is not None
         with torch.set_grad_enabled(False):
-            gradients = {id(each): gradient for each in parameters if (gradient := each.grad) is not None}
+            if gradients is None:
+                gradients = {id(each): gradient for each in parameters if (gradient := each.grad) is not None}
             order, norms = finite.norms(gradients.values())
             of_weights = finite.norms(filter(is_trainable, weights)).values if weights else []
             violation, (factor, *numbers) = self.pending.flush([scale, *losses, *norms, *of_weights])
         early, self._violation = self._violation, None
         of_losses, of_gradients = numbers[: len(losses)], numbers[len(losses) :][: len(order)]
-        self.gradients = GradientSizes(list(map(list(gradients).__getitem__, order)), of_gradients, are_norms=True)
+        sizes = [norm / factor for norm in of_gradients] if are_scaled else of_gradients
+        self.gradients = GradientSizes(list(map(list(gradients).__getitem__, order)), sizes, are_norms=True)
         self.loss = sum(of_losses) / factor if losses and factor else math.nan
         weights_finite = bool(weights) and all(map(math.isfinite, numbers[len(losses) + len(order) :]))
         if early or violation:
             return CheckResult(violation=early or violation, weights_finite=weights_finite)
         if all(map(math.isfinite, numbers)):
             return CheckResult(passes=passes, weights_finite=weights_finite)
-        non_finite = [] if all(map(math.isfinite, of_gradients)) else self._with_non_finite_gradient(parameters)
+        non_finite = [] if all(map(math.isfinite, of_gradients)) else self._non_finite(parameters, gradients)
         return replace(judge_losses(passes, of_losses, non_finite, is_scaled=is_scaled), weights_finite=weights_finite)
 
     def close_late(self, make: Callable[[list[Check], Tensor | None], Late]) -> Late | None:
@@ -112,11 +121,9 @@ class AccumulationWindow:
         self._loss_scale, self._deferred, self.loss, self.gradients = None, [], math.nan, None
         return late
 
-    def _with_non_finite_gradient(self, parameters: list[Tensor]) -> list[Tensor]:
+    def _non_finite(self, parameters: list[Tensor], gradients: dict[int, Tensor]) -> list[Tensor]:
         """Return the parameters behind a norm that is not finite. If they cannot be told, it stands for all."""
-        pairs = [
-            (parameter, parameter.grad) for parameter in filter(has_values, parameters) if parameter.grad is not None
-        ]
+        pairs = [(each, gradients[id(each)]) for each in filter(has_values, parameters) if id(each) in gradients]
         are_finite: list[Number] = [False] * len(pairs)
         with self._warn_once:
             are_finite = finite.read_scalars([finite.finiteness(gradient) for _, gradient in pairs])

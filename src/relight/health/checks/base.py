@@ -48,6 +48,7 @@ class Check:
 
     name: ClassVar[str]  # that of its cause
     on_all_ranks: ClassVar[bool] = False
+    needs_all_gradients: ClassVar[bool] = False  # Under ZeRO a rank sees only its share.
 
     def __init__(self, observed: Observed) -> None:
         self.observed = observed

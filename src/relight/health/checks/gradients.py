@@ -67,6 +67,7 @@ class NoGradient(Check):
     """
 
     name = "no-gradient"
+    needs_all_gradients = True
 
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
@@ -156,6 +157,7 @@ class NoSignal(Check):
     """Finds a training whose gradients are all exactly 0 from its first step on."""
 
     name = "no-learning-signal"
+    needs_all_gradients = True
 
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)

@@ -38,7 +38,7 @@ class WeightGrowth:
 
 @torch.no_grad()
 def _norms(optimizer: Optimizer) -> finite.Norms:
-    return finite.norms(weight.detach() for weight in parameters_of(optimizer) if is_trainable(weight))
+    return finite.norms(filter(is_trainable, parameters_of(optimizer)))
 
 
 def is_reinforcement_learning() -> bool:

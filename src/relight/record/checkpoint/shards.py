@@ -157,7 +157,8 @@ def _same(first: StoredTensor, second: StoredTensor) -> bool:
 
 def _whole_tensor(key: str, shape: list[int], shard_files: list[dict[str, StoredTensor]]) -> StoredTensor:
     shards = [tensors[key] for tensors in shard_files if key in tensors]
-    read, total_bytes = functools.partial(_assemble, shape, shards), math.prod(shape) * shards[0].item_bytes
+    cut_from = shape if len(shards[0].shape) == len(shape) else [math.prod(shape)]  # ZeRO 3 flattens it first.
+    read, total_bytes = functools.partial(_assemble, cut_from, shards), math.prod(shape) * shards[0].item_bytes
     return dataclasses.replace(shards[0], shape=tuple(shape), total_bytes=total_bytes, read=read, offsets=None)
 
 

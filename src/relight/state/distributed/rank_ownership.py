@@ -11,10 +11,11 @@ from relight.loop.models import ModelRegistry
 from relight.record.checkpoint.manifest import LOOPS, POSITION, is_of_unmodified
 from relight.record.checkpoint.shards import RankPart
 from relight.record.rank_info import RankInfo
+from relight.state.serialize import zero
 from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.sharding import is_split
 from relight.torch_utils import dist_compat, distributed
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of, unwrap_optimizer
 from relight.util.errors import RecordError
 
 
@@ -26,8 +27,9 @@ def part_of(state: Sequence[NamedObject], rank_info: RankInfo | None, moment: st
     """
     positions = {named.name: named.obj for named in state if named.name in (POSITION, LOOPS)}
     sharded = any(is_split(weight) for named in state for weight in _parameters(named.obj))
+    sharded |= any(zero.is_partitioned(unwrap_optimizer(named.obj)) for named in state)
     if sharded and rank_info is None:
-        raise RecordError("the weights are sharded across ranks that were not started by `relight run` or torchrun.")
+        raise RecordError("the state is sharded across ranks that were not started by `relight run` or torchrun.")
     if rank_info is None or rank_info.size == 1 or not (sharded or positions):
         return None
     if moment is None and (position := positions.get(POSITION)):
@@ -37,7 +39,7 @@ def part_of(state: Sequence[NamedObject], rank_info: RankInfo | None, moment: st
 
 
 def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> list[NamedObject]:
-    """Return the state without what rank 0 saves for all: DDP's parameters, and torch's optimizers' state for them."""
+    """Leave out what rank 0 saves for all: replicated parameters, and torch's optimizers' state for DDP's."""
     weights = [weight for ddp in world_wide_ddp(models) for weight in dist_compat.reduced_parameters(ddp)]
     tensors = list(weights)
     for named in state:
@@ -45,7 +47,12 @@ def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> lis
             values = (value for weight in weights for value in named.obj.state.get(weight, {}).values())
             tensors += [value for value in values if type(value) is Tensor]
     addresses = frozenset(tensor.data_ptr() for tensor in tensors if not tensor.is_sparse and tensor.numel())
-    return [dataclasses.replace(named, kept_elsewhere=addresses) for named in state]
+    # An engine's master weights are this rank's own, though they may lie where a parameter does.
+    of_models = addresses | {weight.data_ptr() for weight in zero.replicated_weights(models) if weight.numel()}
+    return [
+        dataclasses.replace(named, kept_elsewhere=of_models if isinstance(named.obj, nn.Module) else addresses)
+        for named in state
+    ]
 
 
 def world_wide_ddp(models: ModelRegistry) -> list[DistributedDataParallel]:

@@ -1,36 +1,42 @@
 """Recognising state of which a rank holds only a share that relight cannot put together."""
 
-import sys
 from collections.abc import Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
-from relight.torch_utils.distributed import FSDP1, is_fully_sharded
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
+from relight.loop.engine_optimizer import EngineOptimizer
+from relight.torch_utils import deepspeed_compat, dist_compat
+from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
+from relight.torch_utils.modules import modules_in, parameters_in, parameters_of, stand_in_for
 
-_ZERO = "it is sharded by DeepSpeed ZeRO; use the engine's save_checkpoint"
-_ZERO_REDUNDANCY = "it is sharded by ZeroRedundancyOptimizer"
+_NO_ENGINE = "it is sharded by DeepSpeed ZeRO, through no engine that relight knows"
+_OUT_OF_REACH = "DeepSpeed keeps it on NVMe or quantised; use the engine's save_checkpoint"
+_TOO_EARLY = "DeepSpeed has taken it over; make the relight.Run after deepspeed.initialize"
+_OVERLAPPED = "it is a ZeroRedundancyOptimizer with overlap_with_ddp"
 
 
 def refusals(objects: Sequence[object]) -> dict[int, str]:
     """Return, by id, why models and optimizers cannot be saved. Their tensors look whole, so a save would be untrue."""
     refused: dict[int, str] = {}
-    whole, scheme = set[int](), None
+    saved, scheme = set[int](), None
     for model in (obj for obj in objects if isinstance(obj, nn.Module)):
         weights = parameters_in(model)
-        marks = {mark for weight in weights for mark in vars(weight)}
         if any(map(is_fully_sharded, modules_in(model))):
             scheme = refused[id(model)] = FSDP1
-        elif "ds_id" in marks:  # stage 3
-            scheme = refused[id(model)] = _ZERO
+        elif not all(map(deepspeed_compat.is_in_memory, filter(deepspeed_compat.is_partitioned, weights))):
+            scheme = refused[id(model)] = _OUT_OF_REACH
         else:
-            scheme = _ZERO if "_hp_mapping" in marks else scheme  # Stages 1 and 2 shard only the optimizer.
-            whole.update(map(id, weights))
-    sharding = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+            scheme = _NO_ENGINE if any(map(deepspeed_compat.is_under_zero, weights)) else scheme
+            saved.update(map(id, weights))
     for optimizer in (obj for obj in objects if isinstance(obj, Optimizer)):
-        if scheme and not whole.issuperset(map(id, parameters_of(optimizer))):
+        if isinstance(optimizer, EngineOptimizer):
+            if scheme == _OUT_OF_REACH or deepspeed_compat.is_swapped(optimizer.engine):
+                refused[id(optimizer)] = _OUT_OF_REACH
+        elif isinstance(owner := stand_in_for(optimizer), EngineOptimizer) and owner.engine.optimizer is not optimizer:
+            refused[id(optimizer)] = _TOO_EARLY
+        elif scheme and not saved.issuperset(map(id, parameters_of(optimizer))):
             refused[id(optimizer)] = scheme
-        elif isinstance(optimizer, sharding):
-            refused |= dict.fromkeys((id(optimizer), id(vars(optimizer).get("optim"))), _ZERO_REDUNDANCY)
+        elif is_zero_redundancy(optimizer) and dist_compat.steps_in_backward(optimizer):
+            refused[id(optimizer)] = _OVERLAPPED
     return refused

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
 from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
+from relight.torch_utils import deepspeed_compat
 from relight.torch_utils.compat import address_of, plain_values
 from relight.torch_utils.modules import joined
 from relight.util.secrets import known_secrets
@@ -114,6 +115,9 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
     name = path or "tensor"
     while name in into.tensors or name in into.sharded or name == "__metadata__":
         name += "_"
+    if deepspeed_compat.is_partitioned(tensor):
+        _add_partition(tensor, name, into)
+        return {"$tensor": name}
     if is_distributed(tensor):
         into.distributed[name] = tensor
     if is_split(tensor):
@@ -126,6 +130,17 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         return {"$sparse": [name, tensor.sparse_dim()]}
     into.tensors[name] = local.detach()
     return {"$tensor": name}
+
+
+def _add_partition(parameter: Tensor, name: str, into: Encoded) -> None:
+    """Add this rank's partition under ZeRO 3, which is a shard of the flattened parameter."""
+    (start, values), shape = deepspeed_compat.partition_of(parameter), deepspeed_compat.whole_shape(parameter)
+    if not is_split(parameter):
+        into.tensors[name] = values.view(shape)
+        return
+    into.sharded[name] = list(shape)
+    if values.numel():
+        into.tensors[name], into.offsets[name] = values, [start]
 
 
 def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:

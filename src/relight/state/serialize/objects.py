@@ -7,11 +7,13 @@ from typing import Any, TypeGuard
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relight.loop.engine_optimizer import EngineOptimizer
+from relight.state.serialize import zero
 from relight.state.serialize.encoding import Encoded, encode
 from relight.state.serialize.plain import load_plain_state, plain_state
 from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
-from relight.torch_utils.distributed import FSDP1, is_fully_sharded
+from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
 from relight.torch_utils.modules import (
     can_refill,
     modules_in,
@@ -62,7 +64,8 @@ def type_of(obj: object) -> str:
     relight's own classes fix theirs in `_relight_type_tag`, so that renaming one does not refuse older checkpoints.
     """
     if isinstance(obj, Optimizer):
-        return type(unwrap_optimizer(obj)).__name__
+        inner = unwrap_optimizer(obj)
+        return type(inner.basic if isinstance(inner, EngineOptimizer) else inner).__name__
     cls = type(unwrap(obj) if isinstance(obj, nn.Module) else obj)
     return str(vars(cls).get("_relight_type_tag", cls.__name__))
 
@@ -71,24 +74,35 @@ def state_of(obj: Any, *, plain: bool = False) -> Any:
     """Return an object's state. A model's keys are those of the bare model, however it or its parts are wrapped."""
     if is_generator(obj):
         return generator_state(obj)
+    if isinstance(obj, Optimizer) and is_zero_redundancy(inner := unwrap_optimizer(obj)):
+        return zero.local_state(inner)
     if not isinstance(obj, nn.Module):
         return plain_state(obj) if plain else obj.state_dict() if _has_state_dict(obj) else obj
     model, *parts = modules_in(unwrap(obj))
     if any(map(is_fully_sharded, (model, *parts))):  # Its state_dict() waits for every other rank.
         raise RecordError(FSDP1)
-    state = plain_state(model) if plain else model.state_dict()
+    state = _model_state(model, plain=plain)
     if any(map(wrapped_attribute, parts)):
         return {unwrapped_path(model, key): value for key, value in state.items()}
     return state
+
+
+def _model_state(model: nn.Module, *, plain: bool) -> Any:
+    if zero.has_partitioned_weights(model):  # Only the parameters themselves lead to their partitions.
+        return plain_state(model, keep_vars=True)
+    return plain_state(model) if plain else model.state_dict()
 
 
 def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     """Put back what `state_of` returned."""
     if isinstance(obj, nn.Module):
         obj = unwrap(obj)
-        state = {key: state[unwrapped_path(obj, key)] for key in (plain_state(obj) if plain else obj.state_dict())}
+        present = _model_state(obj, plain=plain)
+        state = zero.load_partitions(present, {key: state[unwrapped_path(obj, key)] for key in present})
     settings = _tensor_settings(obj) if isinstance(obj, Optimizer) else []
-    if plain:
+    if isinstance(obj, Optimizer) and is_zero_redundancy(inner := unwrap_optimizer(obj)):
+        zero.load_local_state(inner, state)
+    elif plain:
         load_plain_state(obj, state)
     elif is_generator(obj):
         set_generator_state(obj, state)
@@ -102,6 +116,8 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
                 obj[key] = value
     if settings:
         _put_settings_on_device(obj, settings)
+    if isinstance(obj, nn.Module):
+        zero.refresh_masters(obj)
 
 
 def _tensor_settings(optimizer: Optimizer) -> list[tuple[int, str, Tensor]]:

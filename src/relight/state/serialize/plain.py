@@ -31,9 +31,9 @@ def has_own_format(obj: object) -> bool:
     return _is_overridden(unwrap(obj) if isinstance(obj, nn.Module) else obj, "load_state_dict")
 
 
-def plain_state(obj: object) -> Any:
+def plain_state(obj: object, *, keep_vars: bool = False) -> Any:
     if isinstance(obj, nn.Module):
-        return _add_module(obj, "", OrderedDict())
+        return _add_module(obj, "", OrderedDict(), keep_vars)
     if isinstance(obj, GradScaler):
         return module_compat.scaler_state(obj)
     if method := library_method(type(obj), "state_dict"):
@@ -55,16 +55,16 @@ def _is_overridden(obj: object, name: str) -> bool:
     return is_scripts_code(own[name] if name in own else getattr(type(obj), name, None))
 
 
-def _add_module(module: nn.Module, prefix: str, state: Any) -> Any:
+def _add_module(module: nn.Module, prefix: str, state: Any, keep_vars: bool) -> Any:
     """Do what `Module.state_dict` does, with the hooks and overrides of libraries alone."""
     before, after = module_compat.state_dict_hooks(module)
     for hook in before:
         if not is_scripts_code(hook):
-            hook(module, prefix, False)
+            hook(module, prefix, keep_vars)
     if add_own_state := library_method(type(module), module_compat.ADD_OWN_STATE):
-        add_own_state(module, state, prefix, False)
+        add_own_state(module, state, prefix, keep_vars)
     for name, child in module_compat.own_children(module):
-        _add_module(child, f"{prefix}{name}.", state)
+        _add_module(child, f"{prefix}{name}.", state, keep_vars)
     for hook in after:
         if not is_scripts_code(hook) and (changed := hook(module, state, prefix, {})) is not None:
             state = changed

@@ -1,5 +1,6 @@
 """Saving this rank's shard of a DTensor, as FSDP2 makes them, and putting such a tensor together again."""
 
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from relight.record.checkpoint.safetensors import open_tensor_file
 from relight.state.serialize.tensors import load_file
-from relight.torch_utils import compat, dist_compat
+from relight.torch_utils import compat, deepspeed_compat, dist_compat
 from relight.torch_utils.modules import parameters_of
 
 
@@ -22,7 +23,9 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def is_split(tensor: Any) -> bool:
-    """Return whether this is a DTensor of which each rank holds only a shard."""
+    """Return whether this is a DTensor, or a parameter under ZeRO 3, of which each rank holds only a shard."""
+    if deepspeed_compat.is_partitioned(tensor):
+        return deepspeed_compat.partition_count(tensor) > 1 and math.prod(deepspeed_compat.whole_shape(tensor)) > 0
     if not is_distributed(tensor) or not tensor.numel():
         return False
     dimensions = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -111,7 +114,7 @@ def _resharded(
     reader = HuggingFaceStorageReader(str(folder))
     saved: Any = reader.read_metadata().state_dict_metadata
     targets = {
-        name: torch.empty(shapes[name], dtype=saved[name].properties.dtype, device="cpu")
+        name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype, device="cpu")
         if template is None
         else templates.target(name, template, saved[name].properties.dtype)
         for name, template in wanted.items()
@@ -119,4 +122,5 @@ def _resharded(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that it reads without the other ranks.
         load(targets, storage_reader=reader, no_dist=True)
-    return targets
+    # ZeRO 3's shards are those of the flattened tensor.
+    return {name: each.view(shapes[name]) if wanted[name] is None else each for name, each in targets.items()}

@@ -23,7 +23,7 @@ from relight.state.serialize.rng import generator_state, is_generator, set_gener
 from relight.state.variables.values import MAPPINGS, NotData, Packer, SavedElsewhere, is_tensor, refill, token, unpack
 from relight.torch_utils.callsite import is_script_file
 from relight.torch_utils.module_compat import is_built
-from relight.torch_utils.modules import named_modules_in, unwrap, unwrap_optimizer, wrapped_attribute
+from relight.torch_utils.modules import STAND_IN, named_modules_in, unwrap, unwrap_optimizer, wrapped_attribute
 from relight.torch_utils.variables import namespace_of, variables_of
 
 Path = tuple[Any, ...]  # a scope's name, a variable's, and then attributes' names and items' keys as tuples of one
@@ -39,6 +39,7 @@ _NOT_ENTERED = {
     *sys.stdlib_module_names - {"__main__"},
     *("torch", "numpy", "pandas", "PIL", "h5py", "datasets", "pyarrow", "matplotlib", "omegaconf", "hydra", "click"),
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "mlflow", "comet_ml", "neptune", "clearml", "relight"),
+    "deepspeed",  # An engine's state is saved with its optimizer.
 }
 _FRAMEWORKS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.train", "transformers.integrations")
 _ENTERED = (argparse.Namespace, types.SimpleNamespace, nn.Module, DataLoader, Dataset, Sampler)
@@ -195,7 +196,7 @@ def bare(obj: Any) -> Any:
     kind = type(obj)
     if issubclass(kind, nn.Module) and is_built(obj):
         return unwrap(obj)
-    return unwrap_optimizer(obj) if issubclass(kind, Optimizer) else obj
+    return unwrap_optimizer(obj) if issubclass(kind, Optimizer) or STAND_IN in namespace_of(obj) else obj
 
 
 def in_words(path: Path) -> str:
