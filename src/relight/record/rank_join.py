@@ -44,6 +44,10 @@ def join_group(folder: RunFolder, run_state: RunState, rank_info: RankInfo, *, s
         remove_unfinished(folder)
         EventWriter(folder).restarted(None)
     if is_restart or not run_state.group:
+        # A launch on a fixed port, as DeepSpeed's is, has the name of the one before, and would obey its abort.
+        for stale in (folder.abort_mark(rank_info.attempt_name), *map(folder.heartbeat, range(rank_info.size))):
+            with suppress(OSError):
+                stale.unlink()
         EventWriter(folder).group_started(rank_info.launch, rank_info.attempt, rank_info.size, supervised=supervised)
     events = EventWriter(folder, rank_info)
     events.joined(ProcessId.current())
