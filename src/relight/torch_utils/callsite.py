@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import glob
 import inspect
 import os
 import re
@@ -176,6 +177,12 @@ def _origin(filename: str) -> _Origin:
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Inductor sets it, if the user has not.
     if path.is_relative_to(PACKAGE) or (compiled and path.parent.parent == Path(os.path.abspath(compiled))):
         return _Origin.HIDDEN
-    if "site-packages" in path.parts or "dist-packages" in path.parts:
+    if "site-packages" in path.parts or "dist-packages" in path.parts or _is_installed(path):
         return _Origin.LIBRARY
     return _Origin.HIDDEN if path.is_relative_to(sysconfig.get_path("stdlib")) else _Origin.USER
+
+
+def _is_installed(file: Path) -> bool:
+    """Return whether the file's package has been installed in its folder, as by `pip install --target`."""
+    packages = [folder for folder in file.parents if os.path.exists(folder / "__init__.py")]
+    return bool(packages) and any(packages[-1].parent.glob(f"{glob.escape(packages[-1].name)}-*.dist-info"))
