@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader
 from relight.guard.errors import BadBatchError
 from relight.util.console import say_once
 from relight.util.patches import Patch
+from support import zero
 from support.commands import CHECKOUT
 from support.frameworks import PRELOADED
 
 HEAVY = ("transformers", "lightning", "pytorch_lightning")
 TARGETS = [target for patch in Patch for target in patch.targets]
-LIGHT_TARGETS = [target for target in TARGETS if not target.startswith(HEAVY)]
+LIGHT_TARGETS = [target for target in TARGETS if not target.startswith((*HEAVY, "deepspeed"))]
 CHECK_OF_EVERY_ROW = """
 import pkgutil
 from contextlib import ExitStack
@@ -52,8 +53,9 @@ os.wait()
 @pytest.mark.preload(*PRELOADED)
 def test_every_row_exists_and_is_undone(project):
     assert all(map(importlib.util.find_spec, HEAVY))
-    result = project.python(project.write(CHECK_OF_EVERY_ROW))
-    assert result.stdout.splitlines() == [f"{patch.name} True" for patch in Patch], result.stderr
+    result = project.python(project.write(CHECK_OF_EVERY_ROW), env=zero.variables())
+    rows = [line for line in result.stdout.splitlines() if not line.startswith("[")]  # DeepSpeed logs there too.
+    assert rows == [f"{patch.name} True" for patch in Patch], result.stderr
 
 
 @pytest.mark.slow
