@@ -52,7 +52,7 @@ def test_an_error_in_a_worker_has_the_datasets_line(protect, error):
     loader = DataLoader(data, 2, num_workers=1, multiprocessing_context="fork")
     incident = protected.incident_of(lambda: fit(model, loader, model))
     assert incident.line == inspect.getsourcelines(Unreadable.__getitem__)[1] + 2
-    assert (incident.phase, incident.samples) == ("data", [4, 5])
+    assert (incident.phase, incident.samples) == ("data", [5])
 
 
 def test_a_sample_of_a_split_is_named_in_the_full_dataset_too():
