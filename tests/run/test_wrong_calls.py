@@ -104,7 +104,14 @@ def test_the_public_names_are_listed_and_the_import_loads_nothing_else():
     loaded = "(name for name in sys.modules if name.startswith(('relight.', 'torch')))"
     program = f"import sys, relight; print(*dir(relight), *{loaded})"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert [name for name in result.stdout.split() if name[0] != "_"] == ["Run", "protect", "restore", "summary"]
+    assert [name for name in result.stdout.split() if name[0] != "_"] == [
+        "Job",
+        "Run",
+        "protect",
+        "restore",
+        "submit",
+        "summary",
+    ]
 
 
 def test_the_commands_import_no_torch(project):
