@@ -36,7 +36,6 @@ from relight.torch_utils.module_compat import own_buffers, own_parameters
 from relight.torch_utils.modules import (
     joined,
     named_modules_in,
-    named_parameters_in,
     parameters_of,
     unwrap,
     unwrapped_path,
@@ -286,8 +285,7 @@ class IncidentBuilder:
         return f"the gradient of {names[0]} is" if len(names) == 1 else f"the gradients of {listed(names)} are"
 
     def _names(self, parameters: list[Tensor]) -> list[str]:
-        roots = self._models.roots
-        names = {id(weight): unwrapped_path(root, name) for root in roots for name, weight in named_parameters_in(root)}
+        names = self._models.parameter_names()
         return [names.get(id(weight), f"a tensor of shape {tuple(weight.shape)}") for weight in parameters]
 
 

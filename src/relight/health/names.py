@@ -2,16 +2,6 @@
 
 from collections.abc import Iterable
 
-from relight.loop.models import ModelRegistry
-from relight.torch_utils.modules import named_parameters_in, unwrapped_path
-
-
-def parameter_names(models: ModelRegistry) -> dict[int, str]:
-    """Return the name of each model's parameters, by id."""
-    return {
-        id(weight): unwrapped_path(root, name) for root in models.roots for name, weight in named_parameters_in(root)
-    }
-
 
 def layer_of(parameter: str) -> str:
     """Return the module that holds a parameter. One of the model itself stands for itself."""

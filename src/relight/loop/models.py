@@ -19,6 +19,7 @@ from relight.torch_utils.modules import (
     has_parameters,
     instances_of,
     named_modules_in,
+    named_parameters_in,
     outermost,
     parameters_in,
     parameters_of,
@@ -83,6 +84,11 @@ class ModelRegistry:
     def companions(self) -> list[object]:
         """The learning rate schedulers and gradient scalers that the last search has found."""
         return _alive(self._companions)
+
+    def parameter_names(self) -> dict[int, str]:
+        """Return the name of each model's parameters, by id."""
+        named = ((root, *each) for root in self.roots for each in named_parameters_in(root))
+        return {id(weight): unwrapped_path(root, name) for root, name, weight in named}
 
     def any_optimizer(self) -> bool:
         return bool(self.uses)

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from relight.health.names import covering, parameter_names
+from relight.health.names import covering
 from relight.health.worker_seeds import WorkerSeeds
 from relight.loop.listener import Verdict
 from relight.loop.tracker import LoopTracker
@@ -35,7 +35,7 @@ class Observed:
 
     def names_of(self, parameters: list[Tensor]) -> list[str]:
         """Return the fewest modules and parameters that stand for these."""
-        names = parameter_names(self.loop.models)
+        names = self.loop.models.parameter_names()
         nameless = [f"a tensor of shape {tuple(each.shape)}" for each in parameters if id(each) not in names]
         return covering([names[id(each)] for each in parameters if id(each) in names], names.values()) + nameless
 

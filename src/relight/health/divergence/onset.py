@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from relight.health.divergence.detector import Rise
-from relight.health.names import layer_of, parameter_names
+from relight.health.names import layer_of
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import samples_of
 from relight.loop.listener import GradientSizes
@@ -89,7 +89,7 @@ class OnsetRecord:
             if gradients.are_norms == known[-1][1].are_norms:
                 for parameter, size in zip(gradients.parameters, gradients.sizes, strict=True):
                     series[parameter].append((step, size))
-        names = parameter_names(self._models)
+        names = self._models.parameter_names()
         growths = [
             (*growth, layer_of(names[key])) for key in series if key in names and (growth := _growth(series[key], rise))
         ]
