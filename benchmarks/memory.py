@@ -31,7 +31,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     run = relight.Run(model=model, optimizer=optimizer, dir=folder)
     tokens = torch.randint(500, (ROWS, 32), device=device)
-    monitor = ProtectedProcess.active.training.monitor
+    training = ProtectedProcess.active.training
 
     def loss_of(x):
         return nn.functional.cross_entropy(model(x), x.flatten())
@@ -62,7 +62,8 @@ def main() -> None:
         print(f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f})")
     started, rows = time.process_time(), 50_000
     for step in range(run.step + 1, run.step + 1 + rows):
-        monitor.on_step(step, 0.0)
+        training.recorder.on_step(step, 0.0)
+        training.monitor.on_step(step, 0.0)
     row_s = (time.process_time() - started) / rows
     print(f"the record and the leak finder: {row_s * 1e6:.0f} us a step, {row_s / step_s:.2%} of this one")
 

@@ -6,11 +6,13 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
 from relight.incidents.incident import Incident
 from relight.record.config import Program
-from relight.record.metrics import StepRow, StepWriter
+from relight.record.metrics import StepRow, StepWriter, read_steps
 from relight.record.start import start_run
+from relight.report.plot import steps_svgs
 
 MARKUP = "</pre><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">{{ 7 * 7 }}"
 
@@ -104,3 +106,31 @@ def test_a_file_that_cannot_be_written_is_a_wrong_call(project, journal):
     result = project.relight("report", "--html", "absent/page.html")
     assert result.returncode == 2
     assert result.stderr == "relight: cannot write absent/page.html: No such file or directory\n"
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_learning_rate_and_the_gradient_norm_are_recorded_and_plotted(protect, device, fused):
+    protected = protect()
+    model = torch.nn.Linear(3, 1).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.25, fused=fused)
+    for _ in range(22):
+        model(torch.tensor([2.0, 4.0, 2.0], device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    rows = read_steps(protected.folder)
+    norms = [row.gradient_norm for row in rows if not math.isnan(row.gradient_norm)]
+    assert (len(norms) >= 2, {row.learning_rate for row in rows}) == (True, {0.25})
+    assert norms == pytest.approx([5] * len(norms))
+    assert "Loss; Learning rate; Gradient norm" in steps_svgs(protected.folder)[0]
+
+
+def test_a_resume_and_a_rollback_are_marked_however_many_skips_follow(journal):
+    writer = StepWriter(journal.folder, 0)
+    for step in range(1, 500):
+        writer.add(StepRow(step, loss=1 / step))
+    writer.close()
+    journal.resumed(10)
+    journal.incident(Incident(cause="divergence", action="rolled-back", step=20))
+    for step in range(30, 400):
+        journal.incident(Incident(cause="non-finite", action="skipped", step=step))
+    assert set(Page(steps_svgs(journal.folder)[0]).values_of("data-action")) == {"resumed", "rolled-back", "skipped"}

@@ -356,7 +356,8 @@ def test_a_steady_run_is_recorded_with_no_sync_and_no_search(protect, accelerato
     assert 0 < row.device_allocated < row.device_peak <= row.device_limit
     assert row.device_allocated <= row.device_reserved
     assert 0 < row.host_process < row.host_limit
-    assert count_syncs(lambda: protected.training.monitor.on_step(101, 0.0)) == 0
+    listeners = protected.training.recorder, protected.training.monitor
+    assert count_syncs(lambda: [each.on_step(101, 0.0) for each in listeners]) == 0
 
 
 def test_the_floors_see_through_noise_and_keep_little():

@@ -1,5 +1,6 @@
 """The events of the training loop, and the one decision that it asks for."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,6 +60,7 @@ class Verdict:
     skip: bool
     loss: float  # the sum over the update's backward passes; NaN if unknown
     gradients: GradientSizes | None = None
+    gradient_norm: float = math.nan
     is_open: bool = False  # The device decides, and `on_late_verdict` will tell how.
 
 

@@ -19,7 +19,7 @@ from relight.util.files import open_to_read, replace_file
 
 FORMAT = 1
 _FIRST_COLUMNS = 14
-_MAX_ROWS = 7680
+_MAX_ROWS = 7168
 _RECENT_ROWS = 1024  # These are never merged.
 _MERGED_ROWS = 2048
 _MAX_FILE_BYTES = 16 << 20
@@ -47,6 +47,7 @@ class StepRow(NamedTuple):
     cgroup_cache: float = math.nan
     learning_rate: float = math.nan  # of the leading optimizer's first group
     samples: float = math.nan  # a hash of the latest batch's indices
+    gradient_norm: float = math.nan  # over the gradients that the leading optimizer was given, after any clipping
 
     @property
     def host(self) -> float:
@@ -175,13 +176,13 @@ def read_steps(folder: RunFolder, rank: int = 0) -> list[StepRow]:
 
 
 def _merge(rows: list[StepRow]) -> StepRow:
-    """Merge rows into one, with the mean of step time and loss, and the maximum of each memory figure."""
+    """Merge rows into one, with the means of step time, loss and gradient norm, and the highest memory."""
     if len(rows) == 1:
         return rows[0]
-    step, steps, time, step_s, loss, *memory, rate, _ = zip(*rows, strict=True)
+    step, steps, time, step_s, loss, *memory, rate, _, norm = zip(*rows, strict=True)
     highest = (max(filter(math.isfinite, column), default=math.nan) for column in memory)
     means = _mean(step_s, steps), _mean(loss, steps)
-    return StepRow._make([step[-1], sum(steps), time[-1], *means, *highest, rate[-1], math.nan])
+    return StepRow._make([step[-1], sum(steps), time[-1], *means, *highest, rate[-1], math.nan, _mean(norm, steps)])
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:

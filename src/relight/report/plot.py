@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from relight.incidents.incident import Incident
-from relight.record.events.reader import read_run_state
+from relight.record.events.reader import RunState, read_run_state
 from relight.record.folder import RunFolder
 from relight.record.metrics import StepRow, merged, read_steps, recorded_ranks
 from relight.util.errors import RecordError
@@ -19,7 +18,22 @@ _WIDEST_LINEAR_RANGE = 30
 _LIMIT_IN_SIGHT = 2.5  # A limit further above the use than this would flatten the curves.
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _BLUE, _SKY, _ORANGE, _GREEN, _RED, _PINK = "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#d55e00", "#cc79a7"
-_MARKS = {"stopped": _RED, "restarted": _PINK, "skipped": _ORANGE, "split": _GREEN, "warned": "#888888"}
+_MARKS = {
+    "stopped": _RED,
+    "restarted": _PINK,
+    "resumed": _SKY,
+    "rolled-back": "#8b5cf6",
+    "skipped": _ORANGE,
+    "split": _GREEN,
+    "warned": "#888888",
+}
+
+
+@dataclass(frozen=True)
+class _Mark:
+    step: int
+    action: str
+    title: str
 
 
 @dataclass(frozen=True)
@@ -45,12 +59,16 @@ def memory_svg(folder: RunFolder) -> str | None:
 
 
 def steps_svgs(folder: RunFolder) -> list[str]:
-    """Plot loss, step time and memory, as far as they were recorded."""
-    return [svg for charts in (_loss_charts, _time_charts, _memory_charts) if (svg := _svg(folder, charts))]
+    """Plot loss, learning rate, gradient norm, step time and memory, as far as they were recorded."""
+    return [svg for charts in (_training_charts, _time_charts, _memory_charts) if (svg := _svg(folder, charts))]
 
 
-def _loss_charts(rows: list[StepRow]) -> list[_Chart]:
-    return [_fitting_scale("Loss", lambda row: row.loss, rows, from_zero=False)]
+def _training_charts(rows: list[StepRow]) -> list[_Chart]:
+    return [
+        _fitting_scale("Loss", lambda row: row.loss, rows, from_zero=False),
+        _Chart("Learning rate", [_Curve("Learning rate", _BLUE, lambda row: row.learning_rate)]),
+        _fitting_scale("Gradient norm", lambda row: row.gradient_norm, rows, from_zero=True),
+    ]
 
 
 def _time_charts(rows: list[StepRow]) -> list[_Chart]:
@@ -93,7 +111,7 @@ def _memory_chart(title: str, curves: list[_Curve], limit: Callable[[StepRow], f
 def _svg(folder: RunFolder, charts_of: Callable[[list[StepRow]], list[_Chart]]) -> str | None:
     try:
         rows = merged(read_steps(folder, min(recorded_ranks(folder), default=0)), _MAX_POINTS)
-        incidents = read_run_state(folder).incidents
+        marks = _marks_of(read_run_state(folder))
     except RecordError:
         return None
     charts = [chart for chart in charts_of(rows) if _values(chart.curves, rows)] if rows else []
@@ -101,7 +119,7 @@ def _svg(folder: RunFolder, charts_of: Callable[[list[StepRow]], list[_Chart]]) 
         return None
     height, label = _HEIGHT * len(charts), escape("; ".join(chart.title for chart in charts))
     panels = "".join(
-        f'<g transform="translate(0 {position * _HEIGHT})">{_panel(chart, rows, incidents)}</g>'
+        f'<g transform="translate(0 {position * _HEIGHT})">{_panel(chart, rows, marks)}</g>'
         for position, chart in enumerate(charts)
     )
     return (
@@ -115,12 +133,20 @@ def _values(curves: Sequence[_Curve], rows: list[StepRow]) -> list[float]:
     return [value for curve in curves for value in map(curve.value, rows) if abs(value) < 1e100]
 
 
-def _panel(chart: _Chart, rows: list[StepRow], incidents: list[Incident]) -> str:
+def _marks_of(run_state: RunState) -> list[_Mark]:
+    """Return the latest marks of each kind, so that many skips do not push out a resume."""
+    marks = [_Mark(step, "resumed", f"resumed from step {step}") for step, _ in run_state.resumes]
+    for each in run_state.incidents:
+        if isinstance(each.step, int):
+            marks.append(_Mark(each.step, each.action, f"{each.cause} at step {each.step}: {each.action}"))
+    by_action = ([mark for mark in marks if mark.action == action] for action in reversed(_MARKS))
+    return [mark for of_action in by_action for mark in of_action[-_MAX_MARKS:]]
+
+
+def _panel(chart: _Chart, rows: list[StepRow], marks: list[_Mark]) -> str:
     values = [value / chart.unit for value in _values(chart.curves, rows)]
     levels = _ticks(0 if chart.from_zero else min(values), max(values), least_gap=chart.logarithmic)
-    marked = [incident for incident in incidents if isinstance(incident.step, int) and incident.action in _MARKS]
-    marks = marked[-_MAX_MARKS:]
-    last_step = max([rows[-1].step, *(mark.step or 0 for mark in marks)])
+    last_step = max([rows[-1].step, *(mark.step for mark in marks)])
 
     def x(step: float) -> float:
         return round(_LEFT + step / last_step * (_WIDTH - _LEFT - _RIGHT), 1)
@@ -139,9 +165,9 @@ def _panel(chart: _Chart, rows: list[StepRow], incidents: list[Incident]) -> str
             parts.append(f'<text x="{x(step)}" y="{_HEIGHT - 9}" text-anchor="middle">{label}</text>')
     for mark in marks:
         parts.append(
-            f'<path d="M{x(mark.step or 0)} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="{_MARKS[mark.action]}" '
+            f'<path d="M{x(mark.step)} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="{_MARKS[mark.action]}" '
             f'stroke-width="1.5" stroke-dasharray="2 3" data-action="{mark.action}">'
-            f"<title>{escape(f'{mark.cause} at step {mark.step}: {mark.action}')}</title></path>"
+            f"<title>{escape(mark.title)}</title></path>"
         )
     for curve in chart.curves:
         points = [f"{x(row.step)} {y(curve.value(row) / chart.unit)}" for row in rows if _values([curve], [row])]

@@ -21,6 +21,7 @@ from relight.loop.models import ModelRegistry
 from relight.loop.tracker import LoopTracker
 from relight.memory.monitor import MemoryMonitor
 from relight.memory.oom.oom_context import is_out_of_memory
+from relight.memory.recorder import StepRecorder
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
 from relight.record.shm import SharedMemory
@@ -75,10 +76,10 @@ class Training:
         self.threads = TrainingThreads(main, self._training_of_another_thread)
         self.loop, self.builder, self.gate = loop, main.builder, (gate := main.gate)
         self.history = TrainingHistory(loop)
-        self.monitor = MemoryMonitor(loop, events, self.builder, reporter.report)
         self.framework_trainings = itertools.count(1)  # numbers the calls of `fit` and `train`
         self.resume_check = ResumeCheck(events)
-        self.monitor.on_row = self.resume_check.compare
+        self.recorder = StepRecorder(loop, events, self.resume_check.compare)
+        self.monitor = MemoryMonitor(loop, self.recorder, self.builder, reporter.report)
         self.position = position = ScriptPosition(loop, gate, home, lambda: self.checkpointer.declared)
         self.checkpointer: Checkpointer = Checkpointer(
             loop, self.history, gate.weights, events, memory, writer, config, position
@@ -97,7 +98,7 @@ class Training:
         # After the gate, which undoes a bad batch before anything is copied. A step is recorded before it may be the
         # last, and a stop makes a snapshot needless.
         loop.add_listeners(position, self.resume_check)
-        loop.add_listeners(hooks, self.history, self.monitor, self.inspector, self._divergence)
+        loop.add_listeners(hooks, self.history, self.recorder, self.monitor, self.inspector, self._divergence)
         loop.add_listeners(self.stop, self.checkpointer, self.batch_notes)
         loop.add_listeners(UntrackedStateWarning(self.checkpointer, events), self.stalled_device, self._unsaved)
         with ExitStack() as on_error:
@@ -211,6 +212,6 @@ class Training:
     def _install(self, hooks: TorchHooks) -> None:
         hooks.install()
         install_kernels(self._undo, lambda: self.threads.current().guard)
-        self._undo.callback(self.monitor.close)
+        self._undo.callback(self.recorder.close)
         self._undo.callback(self.position.close)
         self._undo.callback(self.stop.request.uninstall)

@@ -91,7 +91,9 @@ class Gate(LoopListener):
 
     @property
     def last_check(self) -> Verdict:
-        return Verdict(self.skips.skipping, self._window.loss, self._window.gradients)
+        gradients = self._window.gradients
+        norm = math.hypot(*gradients.sizes) if gradients and gradients.sizes else math.nan
+        return Verdict(self.skips.skipping, self._window.loss, gradients, norm)
 
     @property
     def has_trial(self) -> bool:

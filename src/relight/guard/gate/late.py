@@ -1,8 +1,10 @@
 """Leaving the verdict on an update to the device, where a fused optimizer can act on it, and reading it later."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +22,8 @@ from relight.torch_utils.module_compat import LAST_RATES
 from relight.torch_utils.modules import parameters_of
 
 FOUND_INF = "found_inf"  # torch's fused optimizers change nothing if this attribute is 1.
+_GRAD_SCALE = "grad_scale"  # A GradScaler sets this one if it leaves the unscaling to the optimizer.
+_STEPS_PER_NORM = 10
 
 
 class Unsuitable(Exception):
@@ -73,7 +77,7 @@ class LateCheck:
         self._schedulers = [(weakref.ref(each), _numbers_of(each)) for each in schedulers]
         results = (each for check in self._checks for each in check.tensors)
         scale = 1.0 if self._scale is None else self._scale
-        self._transfer = Transfer([scale, *self._losses, self._largest, *results], waits=False)
+        self._transfer = Transfer([scale, self._norm(step), *self._losses, self._largest, *results], waits=False)
         self._let_go()
 
     def end_step(self) -> None:
@@ -88,12 +92,14 @@ class LateCheck:
 
     def read(self) -> tuple[CheckResult, Verdict]:
         """Wait for the numbers. Return what the check has found, and the verdict if the update was good."""
-        factor, *numbers = self._transfer.numbers()
+        factor, norm, *numbers = self._transfer.numbers()
         losses, numbers = numbers[: len(self._losses)], numbers[len(self._losses) :]
         largest, numbers = numbers[: len(self._largest)], numbers[len(self._largest) :]
         self._take_back()
         sizes = None if self.update.scaled else GradientSizes(self._identities, largest, are_norms=False)
-        passed = Verdict(False, sum(losses) / factor if losses and factor else math.nan, sizes)
+        factor = factor or math.nan
+        norm /= factor if self._has_scaled_gradients else 1
+        passed = Verdict(False, sum(losses) / factor if losses else math.nan, sizes, norm)
         if violation := first_violation(self._checks, numbers):
             return CheckResult(violation=violation), passed
         if self.update.scaled:
@@ -110,6 +116,16 @@ class LateCheck:
         for reference, saved in self._schedulers:
             if scheduler := reference():
                 vars(scheduler).update(saved)
+
+    def _norm(self, step: int) -> Tensor | float:
+        """Return the gradients' norm, for the report's chart. It takes another pass, and so only some steps have it."""
+        self._has_scaled_gradients = vars(self.update.optimizer).get(_GRAD_SCALE) is not None
+        if step % _STEPS_PER_NORM == 0:
+            with suppress(torch.OutOfMemoryError), torch.no_grad():
+                gradients: Any = [parameter.grad for parameter in self.parameters]
+                wide = functools.reduce(torch.promote_types, {each.dtype for each in gradients}, torch.float32)
+                return torch.stack(list(compat.norms(gradients, wide))).square().sum().sqrt()
+        return math.nan
 
     def _let_go(self) -> None:
         sites = [check.context.site for check in self._checks] + [backward.site for backward in self.update.passes]
