@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from relight.cli import job_submit
+from relight.cli.defaults import long_options
 from relight.jobs.client import JobClient, find_client
 from relight.jobs.submit import dry_run
 from relight.util.errors import CommandError, RecordError
@@ -94,7 +95,7 @@ def submit(*command: object, **options: Any) -> Any:
 
 
 def _option(keyword: str) -> click.Option:
-    options = {name.replace("-", "_"): option for name, option in job_submit.long_options().items()}
+    options = {name.replace("-", "_"): option for name, option in long_options(job_submit.submit).items()}
     if keyword not in options:
         like = "".join(f". Is it {name!r}?" for name in difflib.get_close_matches(keyword, options, 1))
         raise TypeError(f"relight.submit() has no keyword {keyword!r}{like}")
@@ -108,7 +109,7 @@ def _option_words(keyword: str, value: Any) -> list[str]:
     if option.is_flag != isinstance(value, bool):
         raise ValueError(f"{keyword} takes {'' if option.is_flag else 'a value, not '}True or False")
     if option.is_flag:
-        return [option.opts[0]] if value else []
+        return option.opts[:1] if value else option.secondary_opts
     if isinstance(value, Mapping):
         value = [f"{key}={each}" for key, each in value.items()]
     if isinstance(value, list | tuple) and not option.multiple:

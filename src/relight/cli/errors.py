@@ -1,8 +1,11 @@
 """The error of a command that cannot do what it was asked."""
 
+import sys
 from typing import IO, Any
 
 import click
+
+from relight.util.console import highlighted
 
 
 class CliError(click.ClickException):
@@ -11,4 +14,4 @@ class CliError(click.ClickException):
     exit_code = 2
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo(f"relight: {self.message}", err=True)
+        click.echo(highlighted(f"relight: {self.message}", sys.stderr), err=True)

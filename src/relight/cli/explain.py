@@ -1,8 +1,11 @@
 """`relight explain`."""
 
 import json
+import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import IO
 
 import click
 
@@ -12,6 +15,8 @@ from relight.diagnose.logs.explain import Explanation, explain_stream
 from relight.diagnose.logs.source import UnreadableLog
 from relight.report.explanation import explanation_text
 from relight.util.errors import reason
+from relight.util.format import printable
+from relight.util.progress import polled_progress
 
 
 @click.command()
@@ -40,9 +45,15 @@ def _read(file: str) -> Explanation:
     try:
         if file and Path(file).is_dir():
             raise CliError(f"{file} is a folder: name a log file, or for a run folder use `relight report`")
-        with click.open_file(file, "rb") as stream:
+        with click.open_file(file, "rb") as stream, _progress_through(file, stream):
             return explain_stream(stream)
     except UnreadableLog as error:
         raise CliError(f"{name} {error}") from error
     except OSError as error:
         raise CliError(f"cannot read {name}: {reason(error)}") from error
+
+
+def _progress_through(file: str, stream: IO[bytes]) -> AbstractContextManager[None]:
+    if file == "-" or not (size := os.path.getsize(file)):  # A pipe has no size.
+        return nullcontext()
+    return polled_progress(f"reading {printable(file)}", lambda: os.lseek(stream.fileno(), 0, os.SEEK_CUR) / size)

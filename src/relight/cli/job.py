@@ -11,10 +11,10 @@ from relight.cli.errors import CliError
 from relight.cli.job_submit import submit
 from relight.cli.output import show
 from relight.jobs.client import JobClient, find_client, list_jobs
-from relight.jobs.progress import ProgressLine
 from relight.jobs.status_text import jobs_table
 from relight.util.console import say
 from relight.util.errors import CommandError, RecordError
+from relight.util.progress import ProgressLine
 
 _MAX_ENDED_SHOWN = 20
 

@@ -9,12 +9,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from relight.cli.errors import CliError
+from relight.cli.defaults import OF_JOBS, read_defaults
 from relight.cli.program import program_of
-from relight.cli.run import check_ranks, run
+from relight.cli.run import check_notify, check_ranks, defaults_of_run, given_options, run
 from relight.jobs.backends.registry import BACKENDS
 from relight.jobs.client import JobClient
-from relight.jobs.defaults import read_defaults
 from relight.jobs.request import parse_duration_s, parse_gpus, parse_label, parse_memory_mib, parse_volume
 from relight.jobs.submit import SubmitOptions, dry_run
 from relight.record.launchers import is_launcher
@@ -48,17 +47,11 @@ class _Submit(click.Command):
         self.params += _RUN_PARAMETERS
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = {name: option for name, option in long_options().items() if name not in _NEVER_A_DEFAULT}
-        file, defaults = read_defaults(options)
-        ctx.default_map = {str(options[name].name): value for name, value in defaults.items()}
-        try:
-            return super().parse_args(ctx, args)
-        except click.BadParameter as error:
-            if file and error.param and error.param.name in ctx.default_map and not _is_among(error.param, args):
-                raise CliError(
-                    f"{display_path(file)}: [tool.relight] {error.param.opts[0][2:]}: {error.message}"
-                ) from error
-            raise
+        if not ctx.resilient_parsing:
+            ctx.default_map = read_defaults(self, OF_JOBS, without=_NEVER_A_DEFAULT)
+            # The job reads these when it starts, and a mistake is better found now. The URL has to travel with it.
+            ctx.default_map.setdefault("notify", defaults_of_run().get("notify", ()))
+        return super().parse_args(ctx, args)
 
 
 @click.command(cls=_Submit, context_settings={"allow_interspersed_args": False})
@@ -138,12 +131,6 @@ def submit(ctx: click.Context, /, **given: Any) -> None:
     say(f"relight: submitted, with its run in {display_path(job.run.path)}. To follow it: relight job logs -f {job.id}")
 
 
-def long_options() -> dict[str, click.Option]:
-    """Return the command's options by their names, without the leading dashes."""
-    options = (option for option in submit.params if isinstance(option, click.Option))
-    return {option.opts[0][2:]: option for option in options if option.opts[0].startswith("--")}
-
-
 def options_of(ctx: click.Context) -> SubmitOptions:
     """Return what a parsed call asks for. Raises CliError if its command cannot be run."""
     given = dict(ctx.params)
@@ -152,24 +139,10 @@ def options_of(ctx: click.Context) -> SubmitOptions:
     program = program_of(given["program"], given["arguments"], is_module=given["is_module"], runs_here=runs_here)
     if given["nproc"] and is_launcher(program.name):
         check_ranks(dataclasses.replace(program, nproc=given["nproc"]))
+    check_notify(given["notify"])
     return SubmitOptions(
         program=dataclasses.replace(program, nproc=given["nproc"]),
-        run_options=_run_options(ctx, given),
+        run_options=given_options(ctx, ParameterSource.COMMANDLINE, ParameterSource.DEFAULT_MAP),
         explicit=[name for name in given if ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE],
         **{name: given[name] for name in field_types(SubmitOptions) if name in given and name != "program"},
     )
-
-
-def _run_options(ctx: click.Context, given: dict[str, Any]) -> list[str]:
-    """Return the options of `relight run` that were set, as words for the job's own command line."""
-    words = []
-    for option in _RUN_PARAMETERS:
-        flag, name, value = option.opts[0], str(option.name), given[str(option.name)]
-        is_set = ctx.get_parameter_source(name) != ParameterSource.DEFAULT and value is not None and value is not False
-        if flag.startswith("--") and name not in ("folder", "nproc") and is_set:
-            words += [flag] if value is True else [f"{flag}={each}" for each in (value if option.multiple else [value])]
-    return words
-
-
-def _is_among(option: click.Parameter, words: list[str]) -> bool:
-    return any(word.partition("=")[0] in option.opts for word in words)

@@ -9,6 +9,8 @@ _COMMANDS = (
     "run",
     "resume",
     "report",
+    "runs",
+    "clean",
     "replay",
     "explain",
     "doctor",

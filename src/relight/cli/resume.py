@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from relight.cli.errors import CliError
-from relight.cli.run import run
+from relight.cli.run import notify_option, run
 from relight.record.checkpoint.manifest import list_checkpoints
 from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder, runs_at
@@ -21,7 +21,8 @@ from relight.util.secrets import REMOVED
 
 @click.command()
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path, readable=False))
-def resume(folder: Path | None) -> None:
+@notify_option
+def resume(folder: Path | None, notify: tuple[str, ...]) -> None:
     """Run a run's command again, and go on from its checkpoint.
 
     DIR is a run folder; by default the newest under relight-runs/. The script needs no code for this, and may have been
@@ -36,7 +37,7 @@ def resume(folder: Path | None) -> None:
         words = _arguments_of_run(RunFolder.open(runs_at(folder)[0].followed().path))
     except RecordError as error:
         raise CliError(str(error)) from error
-    run.main(words, prog_name="relight run")
+    run.main([*(f"--notify={url}" for url in notify), *words], prog_name="relight run")
 
 
 def _arguments_of_run(folder: RunFolder) -> list[str]:

@@ -5,10 +5,14 @@ import importlib.util
 import math
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from relight.cli.defaults import OF_RUN, long_options, read_defaults
 from relight.cli.errors import CliError
 from relight.cli.program import program_of
 from relight.record.config import Program, RunConfig
@@ -17,8 +21,11 @@ from relight.record.policy import DIVERGENCE_POLICIES, POLICIES, DivergencePolic
 from relight.record.rank_info import RankInfo, launch_named
 from relight.record.switches import unknown_checks
 from relight.supervisor.restart import DEFAULT_MAX_RESTARTS
-from relight.util.errors import RecordError
+from relight.util.errors import CommandError, RecordError
 from relight.util.import_hooks import collector_paused
+from relight.util.secrets import NOTIFY_VARIABLE
+
+_OF_ONE_COMMAND = ("dir", "nproc")
 
 
 def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
@@ -27,7 +34,26 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     return seconds
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+class _Run(click.Command):
+    """Takes defaults from `[tool.relight.run]`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # as it is for the shell's completion
+            ctx.default_map = defaults_of_run()
+        return super().parse_args(ctx, args)
+
+
+notify_option = click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    envvar=NOTIFY_VARIABLE,
+    help="Send a message to this Apprise URL when the run fails, stalls, diverges, restarts or ends. May be repeated.  "
+    f"[default: ${NOTIFY_VARIABLE}]",
+)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.option(
     "--dir",
     "folder",
@@ -36,7 +62,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     help="The run folder. A relight.Run script resumes an unfinished one.  [default: a new one under relight-runs/]",
 )
 @click.option(
-    "--resume", is_flag=True, help="Go on from this command's unfinished run, if it has one, and restart after faults."
+    "--resume/--no-resume", help="Go on from this command's unfinished run, if it has one, and restart after faults."
 )
 @click.option(
     "--on-bad-batch",
@@ -73,6 +99,7 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
     callback=_refuse_nan,
     help="End a run that has stalled for this long; a relight.Run script restarts.  [default: only report a stall]",
 )
+@notify_option
 @click.option("--nproc", metavar="N", type=click.IntRange(min=1), help="Start N ranks, through torchrun.")
 # A job's batch script passes these on each of its nodes.
 @click.option("--nodes", type=click.IntRange(min=1), default=1, hidden=True)
@@ -80,9 +107,13 @@ def _refuse_nan(_context: click.Context, option: click.Parameter, seconds: float
 @click.option("--master", default="127.0.0.1", hidden=True)
 @click.option("--launch-id", hidden=True)
 @click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
-@click.argument("program", metavar="COMMAND")
-@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+@click.argument("program", metavar="COMMAND", shell_complete=click.Path().shell_complete)
+@click.argument(
+    "arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED, shell_complete=click.Path().shell_complete
+)
+@click.pass_context
 def run(
+    ctx: click.Context,
     folder: Path | None,
     resume: bool,
     on_bad_batch: Policy,
@@ -90,6 +121,7 @@ def run(
     max_restarts: int,
     snapshot_every: int | None,
     hang_timeout: float | None,
+    notify: tuple[str, ...],
     nproc: int | None,
     nodes: int,
     node: int,
@@ -103,7 +135,8 @@ def run(
 
     A bad index becomes an error that names the module, the value and the sample, and however the process ends, the
     weights and the optimizer are saved. COMMAND is a Python script, -m MODULE, or any program; every Python that trains
-    under it is protected. Options go before it; what follows is its own.
+    under it is protected. Options go before it; what follows is its own. They may have defaults under
+    [tool.relight.run] in pyproject.toml.
 
     \b
     Example:
@@ -119,6 +152,8 @@ def run(
 
     if problem := unknown_checks():
         raise CliError(problem)
+    os.environ.pop(NOTIFY_VARIABLE, None)  # A script may write its environment to a file.
+    check_notify(notify)
     check_ranks(wanted := dataclasses.replace(program_of(program, arguments, is_module=is_module), nproc=nproc))
     if node >= nodes or (nodes > 1 and not (nproc and folder and launch_id)):
         raise CliError("--nodes needs --nproc, --dir, --launch-id, and a --node below it")
@@ -134,10 +169,38 @@ def run(
     )
     name = launch_named(launch_id or os.urandom(16).hex())
     ranks = Nodes(launch=name, ranks_each=nproc, count=nodes, own=node, master=master) if nproc else None
+    # A resume reads the project's defaults anew, so only what was typed is recorded.
+    typed = [word for word in given_options(ctx, ParameterSource.COMMANDLINE) if word != "--no-resume"]
+    options = list(dict.fromkeys([*["--resume"] * resume, *typed]))
     try:
-        supervisor.exit_like(supervisor.run(config, folder, max_restarts, ranks))
+        supervisor.exit_like(supervisor.run(config, folder, max_restarts, ranks, options=options, notify=notify))
     except RecordError as error:
         raise CliError(str(error)) from error
+
+
+def defaults_of_run() -> dict[str, Any]:
+    return read_defaults(run, OF_RUN, without=_OF_ONE_COMMAND)
+
+
+def given_options(ctx: click.Context, *sources: ParameterSource) -> list[str]:
+    """Return the options of `relight run` that have come from these sources, as words for a later `relight run`."""
+    words = []
+    for name, option in long_options(run).items():
+        if name not in (*_OF_ONE_COMMAND, "notify") and ctx.get_parameter_source(str(option.name)) in sources:
+            value = ctx.params[str(option.name)]
+            words += (option.opts if value else option.secondary_opts) if option.is_flag else [f"--{name}={value}"]
+    return words
+
+
+def check_notify(urls: Sequence[str]) -> None:
+    """Raise CliError if Apprise is missing, or cannot use one of the URLs."""
+    if urls:
+        from relight.supervisor.notify.services import check_urls
+
+        try:
+            check_urls(urls)
+        except CommandError as error:
+            raise CliError(str(error)) from error
 
 
 def check_ranks(program: Program) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from relight.cli.errors import CliError
-from relight.jobs.progress import ProgressLine
 from relight.s3.location import Location
 from relight.s3.targets import STAGING_DIR
 from relight.util.console import say
 from relight.util.errors import CommandError
 from relight.util.files import display_path
+from relight.util.progress import ProgressLine
 
 _INTERRUPTED = 130
 _KEPT = "What has arrived is kept, and the same command goes on from there."

@@ -16,6 +16,7 @@ from relight.jobs.finalize import is_unended, record_end
 from relight.jobs.index import all_jobs, find_job
 from relight.jobs.job import Job
 from relight.jobs.logs import read_log
+from relight.jobs.notifying import passing_on
 from relight.jobs.remote import NAME_PATTERN, RemoteJob
 from relight.jobs.status import JobStatus, status_of, statuses_of
 from relight.jobs.status_text import status_text
@@ -39,7 +40,8 @@ class JobClient:
 
     @classmethod
     def submit(cls, options: submit.SubmitOptions) -> "JobClient":
-        return cls(submit.submit(options))
+        with passing_on(options.notify):
+            return cls(submit.submit(options))
 
     @classmethod
     def find(cls, name: str) -> "JobClient":

@@ -17,11 +17,15 @@ from relight.jobs.request import Resources
 from relight.record.config import Program
 from relight.record.folder import RunFolder
 from relight.util.errors import CommandError, RecordError
-from relight.util.files import display_path, open_private, read_versioned_json, replace_file
+from relight.util.files import display_path, open_private, paths_matching, read_versioned_json, replace_file
 from relight.util.secrets import known_secrets, scrubbed_fields, without_secrets
 from relight.util.validate import from_json
 
 FORMAT = 1
+_OWN_FILES = (
+    r"job\.(json|log|sh|yaml)|(handle|state|sources|node-\d+)\.json|(packages|doctor-\d+)\.txt"
+    r"|cancelled|environment|pods/.+"
+)
 _Record = TypeVar("_Record")
 
 
@@ -124,6 +128,9 @@ class Job:
     @property
     def packages(self) -> Path:
         return self.path / "packages.txt"
+
+    def own_files(self) -> list[Path]:
+        return paths_matching(self.path, _OWN_FILES)
 
     def rank_log(self, rank: int) -> Path:
         ranks = self.spec.request.nodes * (self.spec.program.nproc or 1)

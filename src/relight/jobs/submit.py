@@ -64,6 +64,7 @@ class SubmitOptions:
     stage_dir: str | None = None
     no_verify: bool = False
     mirror: str | None = None
+    notify: Sequence[str] = ()
 
 
 def dry_run(options: SubmitOptions) -> str:

@@ -122,13 +122,6 @@ class RunConfig:
         rank_info = settings.pop("rank_info")
         return cls(program=program, rank_info=rank_info and RankInfo(**rank_info), **settings)
 
-    def options(self) -> list[str]:
-        """Return the options of `relight run` that stand for these settings, less the defaults."""
-        given = {"snapshot-every": self.snapshot_every, "hang-timeout": self.hang_timeout_s}
-        policy = [] if self.policy == "stop" else [f"--on-bad-batch={self.policy}"]
-        policy += [] if self.on_divergence == "warn" else [f"--on-divergence={self.on_divergence}"]
-        return [*["--resume"] * self.resumes, *policy, *(f"--{name}={value}" for name, value in given.items() if value)]
-
     def for_restart(self, folder: Path) -> "RunConfig":
         """Return the config of the next attempt, which resumes in `folder`."""
         return dataclasses.replace(self, folder=str(folder), folder_was_named=True, restarted=True)

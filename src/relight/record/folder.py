@@ -12,11 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from relight.util.errors import RecordError, reason
-from relight.util.files import display_path, read_versioned_json, replace_file, write_json
+from relight.util.files import display_path, paths_matching, read_versioned_json, replace_file, write_json
 
 FORMAT = 1
 RUNS = Path("relight-runs")
 OWN_PLACE = "."  # of the training that is kept in the run folder itself
+_OWN_FILES = (
+    r"(reopened|progress|failed-batch|mirror|pieces-\d+)\.json|events\.jsonl|steps-\d+\.bin|failed-batch\.safetensors"
+    r"|(output(-node-\d+)?|ranks/\d+/output)\.log(\.1)?|ranks/(ask|stop|abort-[\w.-]+)"
+    r"|ranks/\d+/(progress\.json|pulse\.json|stack\.txt)|\.relight-lock"
+)
 
 
 class _PathInFolder:
@@ -74,6 +79,19 @@ class RunFolder:
 
     def abort_mark(self, attempt: str) -> Path:
         return self.path / "ranks" / f"abort-{attempt}"
+
+    @property
+    def last_active(self) -> float:
+        """The time of the run's latest event or step."""
+        times = [0.0]
+        for path in (self.header, self.events, self.progress):
+            with contextlib.suppress(OSError):
+                times.append(path.stat().st_mtime)
+        return max(times)
+
+    def own_files(self) -> list[Path]:
+        """Return the record's files, but for the header. Checkpoints, jobs and trainings have files of their own."""
+        return paths_matching(self.path, _OWN_FILES)
 
     def followed(self) -> "RunFolder":
         """Return the folder that the script chose for itself with `dir=`, or else this one."""
@@ -151,10 +169,18 @@ def is_private(path: Path) -> bool:
 
 def runs_at(path: Path | None) -> list[RunFolder]:
     """Return the run that `path` names, or the runs in it, newest first. Raises RecordError if there is none."""
+    if not (runs := made_folders(path)):
+        where = path or RUNS
+        raise RecordError(f"no run found in {where}: start one with `relight run train.py`, or name its folder")
+    return list(dict.fromkeys(run.followed() for run in runs))
+
+
+def made_folders(path: Path | None) -> list[RunFolder]:
+    """Return the folders for `runs_at`, as they were made: a run may have moved on from one. Raises RecordError."""
     where = path or RUNS
     try:
         if RunFolder(where).header.exists():
-            return [RunFolder(where.absolute()).followed()]
+            return [RunFolder(where.absolute())]
         if not where.is_dir() and path:
             raise RecordError(f"{where} is not a folder" if where.exists() else f"{where} does not exist")
         headers = list(where.glob("*/run.json")) or list(where.glob(f"{RUNS}/*/run.json"))
@@ -163,13 +189,11 @@ def runs_at(path: Path | None) -> list[RunFolder]:
         runs = [RunFolder(header.parent.absolute()) for header in headers]
     except OSError as error:
         raise RecordError(f"cannot read {where}: {reason(error)}") from error
-    if not runs:
-        raise RecordError(f"no run found in {where}: start one with `relight run train.py`, or name its folder")
-    return list(dict.fromkeys(run.followed() for run in sorted(runs, key=_last_start, reverse=True)))
+    return sorted(runs, key=_last_start, reverse=True)
 
 
 def _last_start(folder: RunFolder) -> float:
     for path, field in ((folder.reopened, "time"), (folder.header, "created")):
         with contextlib.suppress(RecordError, KeyError, TypeError, ValueError):
             return float(read_versioned_json(path, FORMAT)[field])
-    return folder.header.stat().st_mtime
+    return folder.last_active

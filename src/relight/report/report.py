@@ -82,6 +82,14 @@ class Report:
         return sorted(self.incidents, key=lambda incident: incident.action != "stopped")
 
     @property
+    def root_cause(self) -> Incident | None:
+        """The incident that has ended the run, or else the divergence that it has not got over."""
+        is_diverged = any(part.run_state.divergence for part in self.parts)
+        stops = [incident for incident in self.incidents if incident.action == "stopped"]
+        divergences = [incident for incident in self.incidents if is_diverged and incident.cause == "divergence"]
+        return next(iter(stops + divergences[::-1]), None)
+
+    @property
     def has_seen_training(self) -> bool:
         return any(part.run_state.steps or part.checkpoint for part in self.parts)
 

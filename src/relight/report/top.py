@@ -14,7 +14,7 @@ from relight.report.text import headline
 from relight.util import cgroup
 from relight.util.errors import RecordError
 from relight.util.files import display_path
-from relight.util.format import age, format_bytes, table
+from relight.util.format import age, format_bytes, printable, table
 from relight.util.gpu_files import gpu_descriptors, open_files
 from relight.util.nvml import Device, NvmlInfo
 
@@ -26,9 +26,7 @@ _SILENT_S, _SILENT_STEPS = 10, 10
 
 
 def screen(gpus: NvmlInfo) -> str:
-    text = "\n\n".join("\n".join(lines) for lines in (_gpu_lines(gpus), [_memory_line()], _run_lines()))
-    # The name of a folder or a process must not steer the terminal.
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+    return printable("\n\n".join("\n".join(lines) for lines in (_gpu_lines(gpus), [_memory_line()], _run_lines())))
 
 
 def _gpu_lines(reading: NvmlInfo) -> list[str]:

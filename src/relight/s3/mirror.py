@@ -11,7 +11,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from relight.s3.location import Location, S3Object
 from relight.s3.stage import Transfer
 from relight.util.errors import CommandError, RecordError, explain_os_error, reason
 from relight.util.files import display_path, read_versioned_json, replace_file
+from relight.util.progress import Progress
 from relight.util.validate import from_json
 
 FORMAT = 1
@@ -84,7 +85,7 @@ class Mirror:
         with explain_os_error(f"cannot write to {display_path(folder.path)}"):
             replace_file(folder.path / _INDEX, index.text())
 
-    def fetch_newer(self, folder: RunFolder, progress: Callable[[str], None]) -> Checkpoint | None:
+    def fetch_newer(self, folder: RunFolder, progress: Progress) -> Checkpoint | None:
         """Fetch the mirror's newest whole checkpoint, unless the folder has one as new."""
         index = self._read_index()
         newest_here = max((checkpoint.created for checkpoint in list_checkpoints(folder)[0]), default=0)

@@ -19,6 +19,7 @@ from relight.util.errors import CommandError, reason
 from relight.util.files import display_path
 from relight.util.format import counted, format_bytes
 from relight.util.leases import leased
+from relight.util.progress import Progress
 
 _THREADS = 16
 _PROGRESS_EVERY_S = 0.5
@@ -46,7 +47,7 @@ class TransferStats:
         return f"{text}; {self.unchecked_files} checked by size only" if self.unchecked_files else text
 
 
-def stage(location: Location, folder: Path, progress: Callable[[str], None], *, verify: bool = True) -> TransferStats:
+def stage(location: Location, folder: Path, progress: Progress, *, verify: bool = True) -> TransferStats:
     """Copy what the folder lacks. Raises CommandError unless every object has arrived."""
     bucket = Bucket(location)
     progress(f"listing {location}")
@@ -78,7 +79,7 @@ def _objects_at(location: Location, bucket: Bucket) -> dict[str, S3Object]:
 class Transfer:
     """Downloads objects into a folder, in parallel, and checks each file before it gets its name."""
 
-    def __init__(self, bucket: Bucket, folder: Path, progress: Callable[[str], None], *, verify: bool = True) -> None:
+    def __init__(self, bucket: Bucket, folder: Path, progress: Progress, *, verify: bool = True) -> None:
         self._bucket, self._progress, self._verify = bucket, progress, verify
         self._folder, self._staging = folder, folder / STAGING_DIR
         self._stats, self._stats_lock = TransferStats(), threading.Lock()
@@ -145,7 +146,8 @@ class Transfer:
             self._progress(
                 f"staging {self._bucket.location}: {self._stats.fetched_files - files_before} of "
                 f"{counted(len(downloads), 'file')}, {format_bytes(done_bytes)} of {format_bytes(needed_bytes)}, "
-                f"{format_bytes(done_bytes / (time.monotonic() - started))}/s"
+                f"{format_bytes(done_bytes / (time.monotonic() - started))}/s",
+                done_bytes / needed_bytes if needed_bytes else None,
             )
 
         pieces = [(download, start) for download in downloads for start in sorted(download.missing)]

@@ -12,11 +12,13 @@ from relight.incidents.incident import Incident
 from relight.record.command import COMMAND_VARIABLE, lending_variables
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, read_run_state
+from relight.record.events.writer import read_steps_passed
 from relight.record.failed_batch import read_failed_batch
 from relight.record.folder import RunFolder
 from relight.record.start import start_run
 from relight.util.errors import RecordError
 from relight.util.files import display_path
+from relight.util.progress import polled_progress
 from relight.util.secrets import REMOVED
 
 _QUOTED_LINES = 8
@@ -40,7 +42,7 @@ def replay(folder: RunFolder, program: Program | None = None, timeout_s: float |
     run_state = read_run_state(folder)
     trainer = run_state.trainings.trainers.get(0)
     program = program or (run_state.script if trainer and trainer.followed else run_state.program)
-    if incident_to_replay(run_state) is None:
+    if (incident := incident_to_replay(run_state)) is None:
         raise RecordError(f"{display_path(folder.path)} has no incident to replay")
     if run_state.group:
         raise RecordError(f"{display_path(folder.path)} was a run of several ranks, and a replay is one process")
@@ -49,18 +51,19 @@ def replay(folder: RunFolder, program: Program | None = None, timeout_s: float |
     if not os.path.exists(program.cwd if program.is_module else os.path.join(program.cwd, program.name)):
         raise RecordError(f"cannot replay: {program.name} is no longer in {program.cwd}")
     config = RunConfig(program=program, folder="", policy="skip", replay_of=str(folder.path))
-    found = _replay_once(config, timeout_s)
+    found = _replay_once(config, incident.step or 0, timeout_s)
     if found is None and read_failed_batch(folder):
         # The batch was replayed as the first step, but the fault may need the steps before it, as after a warm-up.
         with contextlib.suppress(ReplayFailed):
-            found = _replay_once(dataclasses.replace(config, replay_batch=False), _SECOND_TRY_S)
+            found = _replay_once(dataclasses.replace(config, replay_batch=False), incident.step or 0, _SECOND_TRY_S)
     return found
 
 
-def _replay_once(config: RunConfig, timeout_s: float | None) -> Incident | None:
+def _replay_once(config: RunConfig, step: int, timeout_s: float | None) -> Incident | None:
     with tempfile.TemporaryDirectory(prefix="relight-replay-") as path:
         scratch = start_run(config.program, Path(path)).folder
-        _run_script(dataclasses.replace(config, folder=path), scratch.output, timeout_s)
+        with polled_progress("running the script on the CPU", lambda: (read_steps_passed(scratch) or 0) / (step + 1)):
+            _run_script(dataclasses.replace(config, folder=path), scratch.output, timeout_s)
         result = read_run_state(scratch)
         if result.outcome == "finished":
             return next(iter(result.stops), None)

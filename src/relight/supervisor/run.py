@@ -4,6 +4,7 @@ import dataclasses
 import resource
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -34,8 +35,9 @@ from relight.report.text import ending_text, resume_advice
 from relight.supervisor.launchers.base import Attempt, Launcher
 from relight.supervisor.launchers.single import SingleLauncher
 from relight.supervisor.launchers.torchrun import Nodes, TorchrunLauncher, follow_first_node
+from relight.supervisor.notify.process import notifying
 from relight.supervisor.rank_agent import RankAgent
-from relight.supervisor.restart import DEFAULT_MAX_RESTARTS, Decision, Fault, RestartPolicy
+from relight.supervisor.restart import Decision, Fault, RestartPolicy
 from relight.supervisor.spawn import Spawner
 from relight.util.console import say
 from relight.util.errors import RecordError
@@ -45,8 +47,19 @@ from relight.util.signals import exit_by_signal
 _REPLAY_LIMIT_S = 600.0
 
 
-def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes | None) -> int:
-    """Run the script under protection, and return its exit code or minus its signal. Raises RecordError."""
+def run(
+    config: RunConfig,
+    folder: Path | None,
+    max_restarts: int,
+    nodes: Nodes | None,
+    *,
+    options: list[str],
+    notify: Sequence[str],
+) -> int:
+    """Run the script under protection, and return its exit code or minus its signal. Raises RecordError.
+
+    `options` are recorded for `relight resume`. The URLs to `notify` never are.
+    """
     if nodes and nodes.own:
         return follow_first_node(config, nodes)
     Spawner.check_settings()  # A refused run must leave no folder.
@@ -62,17 +75,17 @@ def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes 
         say(f"relight: starting anew. To go on from step {step} instead, add --resume.")
     events = start_or_join(config.program, folder, rank_info)
     config = dataclasses.replace(config, folder=str(events.folder.path))
-    options = config.options() + [f"--max-restarts={max_restarts}"] * (max_restarts != DEFAULT_MAX_RESTARTS)
     if options and not events.rank:
         EventWriter(events.folder).options_given(options)
     if (outer := Command.inherited()) and outer.is_supervised:
         EventWriter(outer.root).claimed(config.folder, OF_INNER_RUN)
     if not events.rank and (warning := start_warning()):
         say(warning)
-    if events.rank_info:  # The user's own launcher has started this rank, and restarts it.
-        return RankAgent(dataclasses.replace(config, restarted=events.rank_info.attempt > 0), events).run()
-    launcher = TorchrunLauncher(events, nodes) if nodes else SingleLauncher(events, may_restart=max_restarts > 0)
-    return Supervisor(config, events, launcher, RestartPolicy(max_restarts)).run()
+    with notifying(events.folder, () if events.rank else notify):
+        if events.rank_info:  # The user's own launcher has started this rank, and restarts it.
+            return RankAgent(dataclasses.replace(config, restarted=events.rank_info.attempt > 0), events).run()
+        launcher = TorchrunLauncher(events, nodes) if nodes else SingleLauncher(events, may_restart=max_restarts > 0)
+        return Supervisor(config, events, launcher, RestartPolicy(max_restarts)).run()
 
 
 class Supervisor:

@@ -20,6 +20,7 @@ class EntryPoint(enum.Enum):
     """A module whose `main()` is a program."""
 
     CHECKPOINT_WRITER = "relight.supervisor.writer"
+    NOTIFIER = "relight.supervisor.notify.notifier"
     TORCHRUN = "relight.runtime.torchrun_main"
     RANK_AGENT = "relight.supervisor.rank_agent"
 

@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import re
 import stat
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -93,6 +95,30 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
         found = content["format"]
         raise RecordError(f"{path} has format {found}, and this relight reads up to {newest_format}: upgrade relight")
     return content
+
+
+def files_under(path: Path) -> list[Path]:
+    """Return every file and link in a folder and its subfolders. No link is followed."""
+    found: list[Path] = []
+    for folder, folders, files in os.walk(path):
+        found += [Path(folder, name) for name in files]
+        found += filter(os.path.islink, (Path(folder, name) for name in folders))
+    return found
+
+
+def paths_matching(folder: Path, pattern: str) -> list[Path]:
+    """Return the files and links whose path in the folder matches a regular expression."""
+    return [path for path in files_under(folder) if re.fullmatch(pattern, path.relative_to(folder).as_posix())]
+
+
+def bytes_of(files: Iterable[Path]) -> int:
+    """Return the size of the files that exist. One with several names counts once."""
+    sizes = {}
+    for file in files:
+        with suppress(OSError):
+            status = file.lstat()
+            sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def sync_directory(path: Path) -> None:

@@ -46,6 +46,11 @@ def format_bytes(count: float, smallest_unit: str = "B", largest_unit: str = "Ti
     return f"{count:.0f} B"
 
 
+def printable(text: str) -> str:
+    """Replace control characters: the name of a folder or a process must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+
+
 def table(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     """Return the lines of a table. `alignments` has a < or a > for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 REMOVED = "SECRET-REMOVED"
+NOTIFY_VARIABLE = "RELIGHT_NOTIFY"
 _WORD = (
     r"token|secret|passw(?:or)?d|passphrase|credentials?|jwt|secret_key_base"
     r"|(?:api|access|secret|private|wandb|auth|account|subscription)[-_]?key"
@@ -32,6 +33,7 @@ _FORMS = (
     r"""://([^/@\s:]*:(?![0-9]+/)[^\s"']+|[\w-]{16,})@""",
     r"(?i)[?&](?:[\w-]*[-_])?(?:signature|sig|token|key|apikey|auth|secret|passw(?:or)?d|pwd)=([\w%+/=~.-]+)",
     r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks|webhook\.office\.com|api\.telegram\.org)/([\w/:@-]+)",
+    rf"""(?:--notify|{NOTIFY_VARIABLE})\W{{1,6}}(\w+://[^\s"']+)""",
     # JSON, where the name stands beside the value or before a list
     rf"""(?i)["'][\w-]*(?:{_WORD})\\?["'], *(?:\\?["']value\\?["']: *)?\\?["']({_LONG})""",
     rf"""(?i)(?:{_WORD})s?\\?["']: *\[((?:\\?["']{_LONG}\\?["'],? *)+)""",
@@ -164,7 +166,9 @@ def _with_secret_values(arguments: Sequence[str]) -> Iterator[tuple[str, str | N
 
 
 def _is_secret_option(name: str, value: str) -> bool:
-    return bool(re.fullmatch(_OPTION, name)) or _is_perhaps_secret(name, value)
+    return (
+        bool(re.fullmatch(_OPTION, name)) or _is_perhaps_secret(name, value) or (name == "--notify" and "://" in value)
+    )
 
 
 def _is_perhaps_secret(name: str, value: str) -> bool:
@@ -173,4 +177,5 @@ def _is_perhaps_secret(name: str, value: str) -> bool:
 
 def _is_secret_variable(name: str, value: str) -> bool:
     looks_random = re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
-    return bool(re.fullmatch(_VARIABLE, name) or (looks_random and re.fullmatch(_PERHAPS_VARIABLE, name)))
+    is_named = name == NOTIFY_VARIABLE or re.fullmatch(_VARIABLE, name)
+    return bool(is_named or (looks_random and re.fullmatch(_PERHAPS_VARIABLE, name)))

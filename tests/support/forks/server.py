@@ -209,7 +209,9 @@ class Interpreter:
 
         vars(sys).update(self._sys)
         for name in sys.modules.keys() - self._modules.keys():
-            del sys.modules[name]
+            package, _, attribute = name.rpartition(".")
+            if getattr(self._modules.get(package), "__dict__", {}).get(attribute) is sys.modules.pop(name) is not None:
+                delattr(self._modules[package], attribute)  # Or `from package import module` would find the old one.
         sys.modules.update(self._modules)
         importlib._bootstrap._module_locks.clear()  # Another thread may have been importing.
         sys.meta_path, sys.path, sys.orig_argv = list(self._meta_path), _python_path(), start.command

@@ -22,6 +22,7 @@ from packaging.requirements import Requirement
 from relight.diagnose.text import decode
 from relight.jobs.envs.image import image_version, unpack, unpacked_folder
 from relight.jobs.envs.python_env import ENTRY, Runtime
+from relight.jobs.notifying import job_notifies
 from relight.jobs.provenance import package_versions
 from relight.jobs.user_dirs import cache_home
 from relight.util.console import say
@@ -126,13 +127,13 @@ def _call(runtime: Runtime, command: list[str], what: str) -> None:
 
 def _own_dependencies() -> list[str]:
     """Return relight's requirements. Their markers are left for pip, which knows the image's Python."""
-    return [
-        line for line in importlib.metadata.requires("relight") or () if "extra" not in str(Requirement(line).marker)
-    ]
+    lines = importlib.metadata.requires("relight") or ()
+    return [line for line in lines if "extra" not in str(Requirement(line).marker)] + ["apprise"] * job_notifies()
 
 
 def _image_facts(image: Path) -> Iterator[object]:
     yield image_version(image)
+    yield from ["apprise"] * job_notifies()
     yield from (hashlib.sha256(path.read_bytes()).digest() for path in sorted(_PACKAGE.rglob("*.py")))
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from relight.jobs.envs.python_env import ENTRY
+from relight.jobs.notifying import job_notifies
 from relight.record.folder import make_folder_of_runs
 from relight.util.console import say
 from relight.util.errors import CommandError
@@ -27,7 +28,8 @@ class LibraryCopy:
 
     def __init__(self, cache: Path, *, with_s3: bool) -> None:
         self._libraries: dict[str, importlib.metadata.Distribution] = {}
-        self._add_requirements("relight", "s3" if with_s3 else "")
+        for extra in ("", *["s3"] * with_s3, *["notify"] * job_notifies()):
+            self._add_requirements("relight", extra)
         self._own = sorted(path for path in _PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc")
         digest = hashlib.sha256(repr([(name, each.version) for name, each in self._libraries.items()]).encode())
         for path in self._own:

@@ -96,7 +96,7 @@ class JobController:
         self._note_activity(None)
 
     def _fetch_from_mirror(self) -> None:
-        def progress(text: str) -> None:
+        def progress(text: str, _share: float | None = None) -> None:
             self._note_activity(text)
             if self._should_stop():
                 raise CommandError("the job was stopped")

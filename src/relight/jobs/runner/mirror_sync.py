@@ -10,6 +10,7 @@ from relight.record.checkpoint.persist import save_every_s
 from relight.s3.location import Location
 from relight.util.console import say
 from relight.util.errors import CommandError, reason
+from relight.util.progress import Progress
 
 _CHECKS_PER_SAVE = 8
 _POLL_S = 0.2
@@ -27,7 +28,7 @@ class MirrorSync:
         self._step: int | None = None
         self._problem: str | None = None
 
-    def fetch(self, progress: Callable[[str], None]) -> None:
+    def fetch(self, progress: Progress) -> None:
         """Fetch a newer checkpoint. Fails only if the folder has none: starting anew could replace the mirror's."""
         if self._url and not list_checkpoints(self._run)[0]:
             Location.parse(self._url)
@@ -48,7 +49,7 @@ class MirrorSync:
         while self._thread.is_alive() and not should_give_up():
             self._thread.join(_POLL_S)
 
-    def _connect(self, progress: Callable[[str], None] | None) -> None:
+    def _connect(self, progress: Progress | None) -> None:
         if self._url and self._mirror is None:
             location = Location.parse(self._url)
             from relight.s3.mirror import Mirror  # Needs the s3 extra, which `parse` has checked.

@@ -9,13 +9,13 @@ from typing import Any
 
 from relight.incidents.incident import Incident
 from relight.jobs.job import Job, NodeState
-from relight.jobs.progress import ProgressLine
 from relight.jobs.runner.node import Node
 from relight.jobs.runner.preflight import check_node
 from relight.s3.location import Location
 from relight.util.console import say
 from relight.util.errors import CommandError, reason
 from relight.util.files import display_path, replace_file
+from relight.util.progress import ProgressLine
 from relight.util.secrets import known_secrets, scrubbed
 
 _QUOTED_CHARACTERS = 500
@@ -85,7 +85,7 @@ class Preparation:
                 raise CommandError(f"Staging failed: {error}") from error
             say(f"relight: {url} is in {display_path(folder)} on {self._node.name}. {stats}.")
 
-    def _progress(self, text: str) -> None:
+    def _progress(self, text: str, _share: float | None = None) -> None:
         self._log(f"{self._node.name}: {text}")
         self._state.activity = text
         self._job.write_node(self._node.index, self._state)

@@ -5,12 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from relight.record.checkpoint.safetensors import StoredTensor, write_chunks, write_tensor_file
-from relight.util.files import sync_directory
+from relight.util.files import paths_matching, sync_directory
 
 # By path in the checkpoint: a text, or for each tensor of a safetensors file its name in the saved object.
 Exports = dict[str, str | dict[str, str]]
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_EXPORTED = r"([^/]+/){0,2}((adapter_|generation_)?config\.json|(adapter_)?model\.safetensors)"
 
 
 def write_exports(checkpoint: Path, exports: Exports, tensors: Mapping[str, StoredTensor]) -> None:
@@ -37,3 +38,8 @@ def pretrained_folders(checkpoint: Path) -> list[Path]:
         return sorted(file.parent for name in (CONFIG, ADAPTER_CONFIG) for file in checkpoint.rglob(name))
     except OSError:
         return []
+
+
+def exported_files(checkpoint: Path, written_by: float) -> list[Path]:
+    """Return the exported files. No manifest lists them, so a later file of such a name is taken for the user's."""
+    return [file for file in paths_matching(checkpoint, _EXPORTED) if file.lstat().st_mtime <= written_by]

@@ -221,11 +221,15 @@ def remove_unfinished(folder: RunFolder) -> None:
 
 
 def discard(checkpoint: Checkpoint) -> None:
+    discard_folder(checkpoint.path)
+
+
+def discard_folder(path: Path) -> None:
     """Delete a checkpoint. It is renamed first, so that a kill leaves no half checkpoint for a reader to find."""
     with suppress(OSError):
-        if (path := checkpoint.path).is_symlink():  # It lies in a temporary folder.
-            path = path.resolve()
-            checkpoint.path.unlink()
+        if path.is_symlink():  # It lies in a temporary folder.
+            link, path = path, path.resolve()
+            link.unlink()
         shutil.rmtree(path.rename(path.with_name(UNFINISHED + path.name)))
 
 

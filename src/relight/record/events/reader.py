@@ -22,6 +22,7 @@ from relight.util.timeouts import SILENCE_LIMIT_S
 from relight.util.validate import from_json
 
 LARGEST_EVENTS_BYTES = 1 << 30
+DAMAGED_EVENT = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what reading one may raise
 _MAX_RANKS = 1 << 20
 _LATEST_TIME = 1e11
 _FIELD_TYPES = {
@@ -122,8 +123,8 @@ def read_run_state(folder: RunFolder) -> RunState:
     try:
         with open_to_read(folder.events, LARGEST_EVENTS_BYTES) as lines:
             for line in lines:  # A kill or a full disk can leave half a line.
-                with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                    run_state = _apply(_parsed(line), run_state)
+                with contextlib.suppress(*DAMAGED_EVENT):
+                    run_state = _apply(parsed_event(line), run_state)
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -167,7 +168,7 @@ def trainings_in(root: RunFolder, run_state: RunState | None = None) -> list[Run
     return [root.of_training(place) for place in (run_state or run_state_if_readable(root)).trainings.places]
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def parsed_event(line: bytes) -> dict[str, Any]:
     event: dict[str, Any] = json.loads(line)
     for name in event.keys() & _FIELD_TYPES.keys():
         from_json(_FIELD_TYPES[name], event[name])
@@ -176,7 +177,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return event
 
 
-def _incident_in(event: dict[str, Any]) -> Incident:
+def incident_in(event: dict[str, Any]) -> Incident:
     """Return an event's incident. For a log that lacks the fields that decide a restart, derive them from the text."""
     incident = Incident.from_json(event["incident"])
     if "error_type" in event["incident"]:
@@ -236,11 +237,11 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
         case "restart":
             _restart(run_state, event["dropping"])
         case "diagnosis":
-            _replace_stop(run_state, _incident_in(event))
+            _replace_stop(run_state, incident_in(event))
         case "join":
             run_state.processes.append(from_json(ProcessId, event["process"]))
         case "incident":
-            _add_incident(run_state, incident := _incident_in(event))
+            _add_incident(run_state, incident := incident_in(event))
             if incident.action == "stopped":
                 run_state.stopped_at = run_state.stopped_at or event["time"]
         case "release" if event["place"] == OWN_PLACE:
@@ -261,7 +262,7 @@ def _apply_to_rank(event: dict[str, Any], group: AttemptState) -> bool:
         case "keeper":
             rank.writer = from_json(ProcessId, event["process"])
         case "echo":
-            group.secondary_failures.append(_incident_in(event))
+            group.secondary_failures.append(incident_in(event))
         case "rank-end":
             rank.outcome, rank.exit_code = event["outcome"], event["exit_code"]
             rank.steps, rank.batch = event["steps"], event["batch"]

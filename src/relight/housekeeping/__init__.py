@@ -1,0 +1,1 @@
+"""Listing the runs on disk, and freeing their space."""
