@@ -39,6 +39,7 @@ benchmark: $(READY) $(CUDA_VENV)/.ready
 	$(BIN)/python benchmarks/overhead.py
 	CUDA_HOST_VALUES=0 PYTHONPATH=tests:src $(CUDA_VENV)/bin/python -m support.cuda_host \
 		benchmarks/overhead.py --device cuda --models GPT2 GraphNet --least-step-ms 0
+	$(BIN)/python benchmarks/step_parts.py
 	$(BIN)/python benchmarks/large_state.py
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/whole_runs.py

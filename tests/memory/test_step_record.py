@@ -65,9 +65,9 @@ def test_each_rank_has_its_latest_figures(folder):
 
 
 def test_added_columns_are_passed_over_and_a_later_format_is_refused(folder):
-    path, row = folder.path / "steps-0.bin", struct.pack("<17d", 1, 1, *range(15))
+    path, row = folder.path / "steps-0.bin", struct.pack("<18d", 1, 1, *range(16))
     path.write_bytes(json.dumps({"format": 1, "columns": [*StepRow._fields, "new"]}).encode() + b"\n" + row)
-    assert read_steps(folder) == [StepRow(1, 1, *range(14))]
+    assert read_steps(folder) == [StepRow(1, 1, *range(15))]
     path.write_bytes(json.dumps({"format": 1, "columns": StepRow._fields[:14]}).encode() + b"\n" + row[: 14 * 8])
     assert read_steps(folder) == [StepRow(1, 1, *range(12))]  # as the first release wrote it
     path.write_bytes(b'{"format": 2, "columns": []}\n')
