@@ -8,10 +8,10 @@ from typing import IO, Any
 from relight.diagnose.logs.collectives import CollectiveWait, disagreeing_waits
 from relight.diagnose.logs.findings import LogFinding, findings_in
 from relight.diagnose.logs.gpu_memory import read_figures
-from relight.diagnose.logs.lines import Line
 from relight.diagnose.logs.log import Log
 from relight.diagnose.logs.metrics import Trend, lasting_trend
 from relight.diagnose.logs.prefilter import prefilter
+from relight.diagnose.logs.printed_errors import PrintedError, printed_errors
 from relight.diagnose.logs.root_cause import rank_at_fault, root_of
 from relight.diagnose.logs.source import in_blocks, read_text
 from relight.diagnose.logs.tracebacks import Frame
@@ -22,12 +22,6 @@ from relight.incidents.causes.schema import Confidence
 _QUOTED_CHARACTERS = 300
 _QUOTED_BEFORE = 120
 _MAX_QUOTED_FINDINGS = 3
-_LAST_LINES = 3
-_LAUNCHER_GAVE_UP = (
-    r"ChildFailedError|failed \(exitcode|\bexitcode +: -?[1-9]|returned non-zero exit status|"
-    r"(?:[Ee]xited|terminated) with exit code [1-9]|exits with return code = -?[1-9]"
-)
-_FATAL_LINE = r"\W*(?:\S+: )?(?:(?i:fatal(?: error)?|error):(?! *[\d.]+%?(?:\s|,|$))|(?:ERROR|FATAL|CRITICAL)\b)"
 _GUESSED = "relight does not know this message: it guesses from the error's type, its words and where it was raised."
 _LATE_ERRORS = "The GPU reports errors late: unless CUDA_LAUNCH_BLOCKING=1 was set, an earlier line may be at fault."
 
@@ -75,6 +69,9 @@ def _explain(blocks: Iterable[str]) -> Explanation:
     root = root_of(findings, log)
     if root.cause.name == "collective-timeout" and (waits := disagreeing_waits(log)):
         return _of_collective_mismatch(waits, log)
+    is_bare_signal = root.cause.name == "killed" and root.confidence is Confidence.WEAK
+    if is_bare_signal and (guessed := _of_printed_error(printed_errors(log), log)):
+        return guessed
     return _of_root(root, findings, log)
 
 
@@ -191,40 +188,33 @@ def _other_failures(root: LogFinding, findings: Sequence[LogFinding]) -> list[st
     return [f"{heading}: {'; '.join(titles)}." for heading, titles in listed.items() if titles]
 
 
-def _of_fatal_line(line: Line) -> Explanation | None:
-    """Guess the cause of an error that a program printed by itself, without an exception."""
-    level = re.match(_FATAL_LINE, line.body)
-    if (
-        not level
-        or re.search(_LAUNCHER_GAVE_UP, line.text)
-        or not (name := guess(f"Error: {line.body[level.end() :]}"))
-    ):
-        return None
-    advice = list(CAUSES[name].advice)
-    return Explanation(cause=name, evidence=[_quoted(line.text)], advice=advice, notes=[_GUESSED], line=line.number)
+def _of_printed_error(errors: Sequence[PrintedError], log: Log) -> Explanation | None:
+    """Guess the cause of the first error that a program printed by itself, and that a rule fits."""
+    for index, message in errors:
+        if name := guess(f"Error: {message}"):
+            line, advice = log.lines[index], list(CAUSES[name].advice)
+            return Explanation(
+                cause=name, evidence=[_quoted(line.text)], advice=advice, notes=[_GUESSED], line=line.number
+            )
+    return None
 
 
 def _without_cause(log: Log) -> Explanation:
-    """Explain a log with no finding: a launcher may have given up, a traceback break off, or the figures be bad."""
+    """Explain a log with no finding: a program may have printed an error, a traceback break off, or figures be bad."""
     if not log.lines:
         return Explanation(notes=["The log is empty."])
-    signs = [index for index, line in enumerate(log.lines) if re.search(_LAUNCHER_GAVE_UP, line.text)]
-    signs = [index for index in signs if index not in log.code] or signs
-    signs += [raised.index for raised in log.raised if not raised.named and not raised.harmless]
-    last_lines = range(len(log.lines))[-_LAST_LINES:]
-    signs += [index for index in last_lines if re.match(_FATAL_LINE, log.lines[index].body)]
-    signs = [index for index in dict.fromkeys(signs) if not log.goes_on_after(index)]
+    errors = printed_errors(log)
+    broken_off = [raised.index for raised in log.raised if not raised.named and not raised.harmless]
+    signs = [error.line_index for error in errors] + [index for index in broken_off if not log.goes_on_after(index)]
     if not signs and (trend := lasting_trend(log)):
         return _of_trend(trend, log)
     if not signs:
         survived = any(raised.named for raised in log.raised)
         return Explanation(notes=["The log shows an exception, but the run went on."] if survived else [])
-    if guessed := next(filter(None, (_of_fatal_line(log.lines[index]) for index in signs)), None):
-        return guessed
-    return Explanation(
+    return _of_printed_error(errors, log) or Explanation(
         evidence=[_quoted(log.lines[index].text) for index in signs[:_MAX_QUOTED_FINDINGS]],
         advice=[
-            "Explain the whole output, standard error included: the error itself is not in this text.",
+            "If these lines do not say what failed, explain the whole output, standard error included.",
             "Under torchrun, --tee 3 marks each line with its rank, and --log-dir keeps each rank's output.",
         ],
         line=log.lines[signs[0]].number,

@@ -18,12 +18,14 @@ _HARMLESS_LEVEL = (
 )
 _ERROR_LEVEL = r"Error\b|ERROR|\berror:|Exception: |Assertion|FAIL"
 _HYPOTHETICAL = r"(?i)\b(?:if you|in case of|to (?:avoid|prevent)|(?:may|might|can|could) (?:cause|lead|result))[^.:]*$"
-_HANDLED = r"(?i)\b(?:retrying|will retry|skipping|skipped\)|fall(?:ing|s)? back|to recover\b(?! this)|continuing)"
+_HANDLED = (
+    r"(?i)\b(?:retrying|will retry|skipping|(?:skipped|ignored)\)|fall(?:ing|s)? back|to recover\b(?! this)|continuing)"
+)
 _COPED = _HANDLED + r"|retry|skip|recover|reduc(?:ed|ing)|halv|trying|succeeded|decreas"
 # These only say that some other process failed.
 _WRAPPERS = (
     r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|Caught \w+ in |^\s*Exception:\s*$|"
-    r"RayTaskError|CheckpointException ranks"
+    r"RayTaskError|Error in call to target \S+:$|CheckpointException ranks"
 )
 
 
@@ -128,8 +130,9 @@ def _outlived(index: int, raised: ParsedException | None, log: Log) -> bool:
 def _coped_with(finding: LogFinding, log: Log) -> bool:
     finished = log.finishes_after(finding.index)
     if not finding.outlived:
-        # A shell script may say "training finished" after a crash too, so that alone excuses only a warning.
-        return finished and finding.warning and finding.cause.name != "non-finite"
+        # A shell script may say "training finished" after a crash too, so that alone excuses only a slight sign.
+        is_aside = finding.confidence is Confidence.WEAK and not (finding.raised or finding.cause.secondary)
+        return finished and (finding.warning or is_aside) and finding.cause.name != "non-finite"
     if finished or finding.warning or finding.confidence is not Confidence.SURE:
         return True
     return any(re.search(_COPED, line.text) for line in log.around(finding.index, 1, 3))

@@ -38,7 +38,7 @@ class Log:
         self._named = {raised.index: raised for raised in self.raised if raised.named}
         self._progress: dict[int | None, list[int]] = defaultdict(list)
         for index, line in enumerate(self.lines):
-            if index not in self.code and re.search(_PROGRESS, line.text) and not re.search(_NO_PROGRESS, line.text):
+            if self.shows_progress(index):
                 self._progress[line.rank].append(index)
         finishes = (index for index, line in enumerate(self.lines) if re.search(_FINISHED, line.text))
         self._last_finish = max((index for index in finishes if index not in self.code), default=-1)
@@ -71,11 +71,11 @@ class Log:
         return None
 
     def message_of(self, raised: ParsedException) -> str:
-        """Return "TypeName: message". A message that ends in a colon goes on in the next lines."""
+        """Return "TypeName: message". A message that ends in a colon or a symbol goes on in the next lines."""
         first = self.lines[raised.index].body
         below = range(raised.index + 1, min(raised.index + _MESSAGE_LINES, len(self.lines)))
         rest = [self.lines[index].body for index in below if self.raised_at(index) is raised]
-        return " ".join([first, *rest]) if first.rstrip().endswith(":") else first
+        return " ".join([first, *rest]) if first.rstrip().endswith((":", "❌")) else first
 
     def source_of(self, raised: ParsedException) -> str:
         """Return the code that raised an exception. Where pasting has lost frames or indents, it is the line above."""
@@ -89,6 +89,11 @@ class Log:
         rank = self.lines[index].rank
         progress = self._progress.values() if rank is None else [self._progress[rank]]
         return sum(len(indices) - bisect.bisect_right(indices, index) for indices in progress) >= _MIN_PROGRESS_LINES
+
+    def shows_progress(self, index: int) -> bool:
+        """Return whether this line reports a step of training."""
+        text = self.lines[index].text.replace("| ERROR ", "")  # loguru's level for all of standard error
+        return index not in self.code and bool(re.search(_PROGRESS, text)) and not re.search(_NO_PROGRESS, text)
 
     def finishes_after(self, index: int) -> bool:
         """Return whether a later line says that training has come to its end."""

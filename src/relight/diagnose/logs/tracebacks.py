@@ -19,7 +19,9 @@ _CODE = r"""\s*(?:raise [\w.]+\(|warnings\.warn\(|(?:el)?if .*\bin (?:str\()?\w+
 _ERROR = (
     r"[\s`*\"']*(?:E\s+)?(?:\w+\.)*\w*(?:[a-z]Error|[A-Z]Error|Exception)(?:\(\w+\))?"
     r"(?::(?! *-?\d+\.\d+\b(?!\.))|\s*$)"  # "MeanSquaredError: 0.12" is a metric
-    r"|\s*(?:what\(\)|cv2\.error): "
+    r"|\s*(?:what\(\)|(?:[a-z]\w*\.)+(?:Error\w*|\w+Error_\w+|[a-z]*error|Timeout)): "
+    r"|\s*(?:\w+\.)+(?:errors?|exceptions)\.[A-Z]\w+: "
+    r"|[A-Z]\w+Error\([\"']"  # Hydra prints the repr of what it caught
 )
 _ANY_NAME = r"(?:\w+\.)*[A-Z]\w*[a-z]\w*(?:: |$)"
 _CHAIN = r"During handling of the above exception|The above exception was the direct cause"
@@ -151,7 +153,7 @@ class _RankParser:
 
 
 def _function(body: str) -> str:
-    match = re.search(r" in (?:\w+\.)*(\w+)", body)
+    match = re.search(r" in (?:\w+\.)*(\w+|<module>)", body)
     return match[1] if match else ""
 
 

@@ -17,6 +17,11 @@ ROWS = (
                 "leaf variable has been moved into the graph interior",
                 advice="To change a parameter itself, do so under torch.no_grad().",
             ),
+            likely(
+                "Inplace update to inference tensor outside InferenceMode",
+                "more than one element of the written-to tensor refers to a single memory location",
+                "some elements of the input tensor and the written-to tensor refer to a single memory location",
+            ),
         ),
         advice=(
             "Make the write out of place (x = x + y, inplace=False), or clone() the tensor before writing to it.",
@@ -55,6 +60,14 @@ ROWS = (
                 "optimizer got an empty parameter list",
                 note="The optimizer has no parameter that got a gradient.",
             ),
+            likely(
+                "is not needed when a module doesn't have any parameter that requires a gradient",
+                "'{float|int}' object has no attribute 'backward'",
+                "a Tensor that does not require gradients",
+                "cannot register a hook on a tensor that doesn't require gradient",
+            ),
+            likely("IndexError: list index out of range", near="param_groups[0]['params'][0]"),
+            likely("max() {arg is an empty sequence|iterable argument is empty}", near="fp16_partitioned_groups"),
         ),
         advice=(
             "Check that some parameter has requires_grad=True (all may be frozen, or an adapter loaded for inference), "

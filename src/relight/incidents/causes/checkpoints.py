@@ -62,6 +62,11 @@ ROWS = (
                 unless="reduction.pickle.load|from_parent|spawn.py",
                 note="A pickle ends too early; the log does not show for certain that it is a checkpoint.",
             ),
+            likely(
+                "{could not parse ModelProto from|model_proto->ParseFromArray}",
+                "It looks like the config file at ...is not a valid JSON file",
+                note="One of the model's files is damaged.",
+            ),
         ),
         advice=(
             "The file was cut short or is not a checkpoint: use an earlier one, or copy it again.",
@@ -133,6 +138,12 @@ ROWS = (
                 "Attempted to access the data pointer on an invalid python storage",
                 advice="The weights are sharded or wrapped: gather a full state dict, and save that.",
             ),
+            likely(
+                "Serialization of parametrized modules is only supported through state_dict",
+                "is invalid, expected torch.Tensor but received",
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol",
+                "GenerationConfig is invalid",
+            ),
         ),
         advice=("Try a save before the first step, so that such an error costs no training.",),
     ),
@@ -185,6 +196,11 @@ ROWS = (
                 note="The file lacks an entry that the code reads, so other code probably wrote it.",
             ),
             likely("{Error(s) in loading state_dict|Expected state_dict to be dict-like}", raised=True),
+            likely(
+                "Can't get attribute '*' on <module '__main__'",
+                near="serialization.py|torch.load",
+                note="The file holds a whole object, whose class this script does not define.",
+            ),
         ),
         advice=("Resume with the code and configuration that wrote the checkpoint, and check its path.",),
     ),

@@ -1,6 +1,6 @@
 """Causes in building and launching kernels at run time: extensions, Triton and torch.compile."""
 
-from relight.incidents.causes.schema import Cause, likely, sure
+from relight.incidents.causes.schema import Cause, likely, sure, weak
 
 _CACHES = ".triton/|triton/cache|triton_cache|triton/runtime/cache|torchinductor|torch_extensions|torch_compile_cache"
 _CACHE_CODE = "triton/compiler/compiler.py|_inductor/codecache.py|triton/runtime/build.py|triton/runtime/cache.py"
@@ -27,8 +27,8 @@ ROWS = (
             sure(
                 _NO_SUCH_FILE,
                 "not found",
-                line=r"directory: '(?:[^']*/)?(?:gcc|g\+\+|cc|c\+\+|clang|cmake)'"
-                r"|\b(?:gcc|g\+\+|c\+\+|cmake): (?:command )?not found",
+                line=r"directory: '(?:[^']*/)?(?:gcc|g\+\+|cc|c\+\+|clang|c?make)'"
+                r"|\b(?:gcc|g\+\+|c\+\+|cmake): (?:(?:[Cc]ommand )?not found|No such file)",
             ),
             sure(
                 "Python.h: " + _NO_SUCH_FILE,
@@ -63,6 +63,14 @@ ROWS = (
                 note="Triton could not build its launcher. The compiler's own message, further up, says why.",
                 advice="Most often Python.h or libcuda.so is missing: install python3-dev, and check LIBRARY_PATH.",
             ),
+            weak(
+                "{ld|ld.gold}: cannot find -l", line=r"cannot find -l(?!aio|cufile)", note="The linker lacks a library."
+            ),
+            likely(
+                "cannot find -laio",
+                near="Error building extension|Unable to JIT load",
+                advice="Install libaio's headers: `apt install libaio-dev`.",
+            ),
         ),
         advice=(
             "Kernels are compiled at run time, so install a compiler where the job runs: `apt install build-essential` "
@@ -84,6 +92,10 @@ ROWS = (
                 "exceeds triton maximum tensor numel",
                 "exceeds the {recommended Triton|maximum CUDA} blocksize",
                 unless="Ignoring this choice",  # an autotuner tries the next one
+            ),
+            likely(
+                "{canUse32BitIndexMath|must fit into 32-bit index math|less than INT_MAX elements}",
+                advice="The tensor has more than 2**31 elements: use a smaller batch, or split the call.",
             ),
             likely(
                 "{CUDA|HIP} error: invalid configuration argument",
@@ -116,6 +128,10 @@ ROWS = (
                 near=_CACHE_CODE,
                 note="A file of the cache was read while another process wrote it.",
             ),
+            likely(
+                "MIOpen...{unable to open database file|database is locked|readonly database|disk I/O error}",
+                advice="For MIOpen, set MIOPEN_USER_DB_PATH and MIOPEN_CUSTOM_CACHE_DIR to a local folder.",
+            ),
         ),
         advice=(
             "Put TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TORCH_EXTENSIONS_DIR on a disk that is local to the "
@@ -142,6 +158,7 @@ ROWS = (
             likely(
                 "{CompilationError: at #|PassManager::run failed|PTXASError|Internal Triton PTX codegen error}",
                 "{MIOpen Error ...Code object build failed|HIPRTC_ERROR_COMPILATION|nvrtc: error}",
+                unless="failed to open",
                 advice="Use the version of Triton or ROCm that this torch was released with.",
             ),
             likely(
@@ -150,6 +167,27 @@ ROWS = (
                 "{Failed building wheel for|Unable to JIT load the}",
                 advice="Check that nvcc has torch's CUDA version and supports this gcc, and build again from clean.",
             ),
+            likely(
+                "{LLVM ERROR|Failed to emit LLVM IR|ptxas fatal}",
+                "{mlir::|llvm::}...Assertion",
+                line=r"LLVM (ERROR|IR)|ptxas fatal|(mlir|llvm)::",
+                advice="Triton's compiler crashed: use the version of Triton that this torch was released with.",
+            ),
+            likely(
+                "ninja: build stopped: subcommand failed",
+                "{error|errors} detected in the compilation of",
+                "error: command '...{gcc|g++|c++|nvcc|clang|cl.exe}' failed with exit",
+                "{Failed to build installable wheels for|Could not build wheels for|nvcc fatal}",
+                "object has no attribute 'ds_opt_adam'",
+            ),
+            likely(
+                "cannot open shared object file",
+                "DLL load failed while importing {upfirdn2d_plugin|bias_act_plugin|fused_adam|cpu_adam}",
+                line=r"torch_extensions|DLL",
+                note="An extension that is built at run time is not there, so its build has failed.",
+            ),
+            weak("error:", line=r"\.(?:c|cc|cpp|cu|cuh|h|hpp|hip)(?::\d+:\d+|\(\d+\)): (?:fatal )?error[: ]"),
+            weak("{metadata-generation-failed|did not run successfully. exit code}"),
         ),
         advice=("The compiler's first error, in or above this message, says what it could not handle.",),
         follows=(

@@ -1,6 +1,6 @@
 """Causes in the options that a run was given."""
 
-from relight.incidents.causes.schema import Cause, likely, sure
+from relight.incidents.causes.schema import SHELL, Cause, likely, sure, weak
 
 ROWS = (
     Cause(
@@ -56,7 +56,7 @@ ROWS = (
                 "Target module{|s} ...not found in the base model",
                 "is not supported. Currently, only {|the following modules are supported:} `torch.nn.Linear`",
                 "Please specify `target_modules`",
-                "Could not find the transformer layer class",
+                "Could not find {the|a} transformer layer class",
                 advice="Take the names from print(model); for LoRA, target_modules='all-linear' fits most models.",
             ),
             sure(
@@ -106,6 +106,21 @@ ROWS = (
             ),
             likely("`trust_remote_code=True`", "Tried to step # times. The specified number", raised=True),
             likely("is not in struct full_key"),
+            likely(
+                "{Cannot find primary config|Config search path: provider=|hydra.cc/docs/*/advanced/override_grammar}",
+                "{Could not consume arg|The function received no value for the required argument}",
+                "{Batch job submission failed|srun: error: Unable to allocate resources}",
+                "{Invalid device string|device type at start of device string}",
+                "does not have a deterministic implementation, but you set",
+                "Early stopping conditioned on metric",
+                "compatible with .grad() or {when|passing} an `inputs` parameter",
+            ),
+            likely("FileExistsError:", note="The output's path is taken, or several ranks made it at once."),
+            weak(
+                "not found",
+                line=rf"{SHELL}(?:--?[\w-]+|\S+=\S*): (?:command )?not found",
+                advice="The shell ran an option as a command: look for a stray space or an unset variable.",
+            ),
         ),
         advice=("Correct the option that the message names; check it against the installed release's documentation.",),
         follows=("version-conflict",),
@@ -119,6 +134,7 @@ ROWS = (
                 "{api_key not configured (no-tty)|Run initialization has timed out after}",
                 raised=True,
             ),
+            weak("wandb: ERROR", line=r"wandb: ERROR (?!Control-C|Abnormal program exit)"),
         ),
         advice=("Give the job WANDB_API_KEY and a route to the server, or set WANDB_MODE=offline and sync later.",),
         retryable=True,

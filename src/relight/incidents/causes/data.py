@@ -104,9 +104,18 @@ ROWS = (
             ),
             likely(
                 "ZeroDivisionError",
-                near="len(train_loader)|len(dataloader)|len(train_dataloader)|len(data_loader)|update_steps_per_epoch",
+                near="len(train_loader)|len(dataloader)|len(train_dataloader)|len(data_loader)|update_steps_per_epoch"
+                "|len(loader)|len(val_loader)|len(dataset)|len(train_dataset)|self.total / self.count|/ len(iterable)",
                 note="The loader has no batches.",
             ),
+            likely(
+                "StopIteration",
+                raised=True,
+                near="next(iter(|_next_index",
+                note="An iterator over the data had nothing to give.",
+            ),
+            likely("{__len__() should return >= 0|no sample to consume|dataset has enough samples}", raised=True),
+            likely("`Trainer.fit` stopped: No training batches"),
         ),
         advice=(
             "Print len(dataset). If it has no samples, check its path and file pattern, that the class names match the "
@@ -131,7 +140,7 @@ ROWS = (
                 "cannot be broadcast to indexing result",
                 "Number of elements of source < number of ones in mask",
                 "totalElements <= srcSize",
-                near="image_embeds|image_features|vit_embeds|image_mask|get_rope_index",
+                near="video_embeds|video_mask|audio_features|image_embeds|image_features|vit_embeds|image_mask|get_rope_index",
             ),
         ),
         advice=(
@@ -191,6 +200,17 @@ ROWS = (
                 raised=True,
             ),
             likely("DatasetGenerationError", note="The error above it in the log says what could not be read."),
+            likely(
+                "{Could not infer dtype of|too many dimensions 'str'|new(): invalid data type 'str'}",
+                "can't convert np.ndarray of type numpy.{object|str}",
+                "{Results do not correspond to current coco set|Could not find response key|Unknown split}",
+                "{Invalid image type|Unable to infer channel dimension format|Could not make a flat list of images}",
+                "{are in the [columns]|not found in axis|y contains previously unseen labels}",
+                raised=True,
+            ),
+            likely(
+                "{pic|img} should be PIL Image", advice="Look at the order of the transforms, and at what each takes."
+            ),
         ),
         advice=("Print one sample as the collator gets it, and compare its fields with those that the code reads.",),
         follows=("corrupt-sample", "empty-dataset"),
@@ -215,8 +235,10 @@ ROWS = (
                 near=_FOR_WORKERS,
                 unless="torch.load|ultralytics",
             ),
-            likely("Can't {pickle|get} local object", "Can't pickle <function <lambda>", raised=True),
-            likely("{cannot|can't} pickle '*' object"),
+            likely(
+                "Can't {pickle|get} local object", "Can't pickle <function <lambda>", raised=True, unless="torch.save"
+            ),
+            likely("{cannot|can't} pickle '*' object", "objects cannot be pickled"),
         ),
         advice=(
             "Workers that are spawned get their objects by pickle: replace lambdas and local functions or classes with "

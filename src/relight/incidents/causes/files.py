@@ -1,6 +1,6 @@
 """Causes in reaching files, on a disk or over the network."""
 
-from relight.incidents.causes.schema import Cause, likely, sure
+from relight.incidents.causes.schema import SHELL, Cause, likely, sure, weak
 
 _DOWNLOADING = (
     "huggingface|hf_hub|hf-mirror|hf.co|torch/hub|download|modelscope|from_pretrained|load_dataset|cached_path|tiktoken"
@@ -8,12 +8,13 @@ _DOWNLOADING = (
 _NETWORK_ERRORS = (
     "Max retries exceeded with url",
     "{urlopen error|Read timed out|The read operation timed out|CERTIFICATE_VERIFY_FAILED}",
+    "{Temporary failure in name resolution|Could not resolve host|getaddrinfo failed}",
     "{IncompleteRead|ChunkedEncodingError|ContentTooShortError|RemoteDisconnected|FSTimeoutError}",
     "{httpx|httpx2|httpcore|httpcore2|requests.exceptions}.{Connect|Read|RemoteProtocol|Proxy|SSLError}",
     "HTTP Error {403|404|429|500|502|503|504}",
     "# {Client|Server} Error: ...for url",
 )
-_NO_DOWNLOAD = "localhost|127.0.0.1|0.0.0.0|wandb"
+_NO_DOWNLOAD = "localhost|127.0.0.1|0.0.0.0|wandb|c10d|ssh"
 
 ROWS = (
     Cause(
@@ -61,7 +62,7 @@ ROWS = (
                 "{NonMatchingChecksumError|Download failure for}",
                 raised=True,
             ),
-            sure(*_NETWORK_ERRORS, raised=True, near=_DOWNLOADING, unless=_NO_DOWNLOAD),
+            sure(*_NETWORK_ERRORS, raised=True, near=_DOWNLOADING, unless=_NO_DOWNLOAD + "|Entry Not Found"),
             likely(*_NETWORK_ERRORS, raised=True, unless=_NO_DOWNLOAD, note="A network request failed."),
             likely(
                 "{EndpointConnectionError|ReadTimeoutError: Read timeout on endpoint|NoCredentialsError}",
@@ -69,6 +70,16 @@ ROWS = (
                 raised=True,
                 advice="Check this node's credentials for the bucket, and its endpoint.",
             ),
+            likely(
+                "{NonMatchingSplitsSizesError|FileURLRetrievalError|checksum does not|Token is required}",
+                raised=True,
+            ),
+            weak(
+                "fatal: unable to access 'http",
+                "{curl: (#)|wget: unable to resolve host}",
+                line=r"fatal: |curl: \(|wget: ",
+            ),
+            likely("{Couldn't find file at http|doesn't exist on the Hub}"),
         ),
         advice=(
             "Check the network and proxy of this node, and retry.",
@@ -89,6 +100,12 @@ ROWS = (
                 "Input/output error (os error 5)",
                 note="A disk or a network mount says this when it fails. So does printing to a terminal that is gone.",
             ),
+            likely(
+                "{No locks available|unable to lock file|FileSystem does not appear to support flock}",
+                "OSError: [Errno {95|38}]",
+                raised=True,
+                note="The file system lacks locks or links, as some network and cloud mounts do.",
+            ),
         ),
         advice=("Check that mount on that node (`dmesg -T`), and train from a copy of the data on a local disk.",),
         follows=("shared-compile-cache",),
@@ -100,9 +117,12 @@ ROWS = (
         patterns=(
             likely(
                 "PermissionError: [{Errno 1|WinError 5|WinError 32}]",
+                "A required privilege is not held by the client",
+                "{PermissionError at|attempt to write a readonly database|no locator available for file}",
                 "OSError: [Errno 30] Read-only file system",
                 "Permission denied (os error 13)",
             ),
+            weak("Permission denied", line=rf"(?:{SHELL}|mkdir: )\S.*: Permission denied$"),
         ),
         advice=(
             "Check who owns that path, and whether another program holds it. If it is a cache, point HF_HOME, "
@@ -128,6 +148,12 @@ ROWS = (
                 advice="Name the folder that holds the model's files. A LoRA checkpoint has only the adapter's.",
             ),
             likely("FileNotFoundError:", "No valid checkpoint found in output directory", "python*: can't open file"),
+            likely("TypeError: not a string", near="LoadFromFile", note="The folder has no tokenizer.model."),
+            likely("RuntimeError: File ...cannot be opened", note="Its folder is absent, read-only or full."),
+            likely("OSError: cannot open resource", note="Pillow did not find a font."),
+            weak(
+                "{No such file or directory|can't cd to|cannot open}", line=rf"{SHELL}(?:cd: )?(?:\S+: No such|can\S+ )"
+            ),
         ),
         advice=("Check the path from the job's working directory, on every node and inside the container.",),
         follows=(
@@ -142,8 +168,15 @@ ROWS = (
     ),
     Cause(
         name="text-encoding",
-        title="text read or written in the system's code page",
-        patterns=(sure("Unicode{De|En}codeError: '{charmap|gbk|ascii|cp#}' codec can't"),),
+        title="text in another encoding",
+        patterns=(
+            sure("Unicode{De|En}codeError: '{charmap|gbk|ascii|cp#}' codec can't"),
+            weak(
+                "{command not found|bad interpreter|No such file or directory}",
+                line=r"\\r'\W+(?:command not|No such)|\^M: bad interpreter",
+                advice="The script has Windows line endings: convert it with dos2unix.",
+            ),
+        ),
         advice=("Set PYTHONUTF8=1, or pass encoding='utf-8' to open().",),
     ),
 )

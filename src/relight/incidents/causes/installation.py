@@ -29,6 +29,7 @@ ROWS = (
                 advice="On an AMD GPU that the build leaves out, HSA_OVERRIDE_GFX_VERSION (10.3.0 for RDNA 2, 11.0.0 "
                 "for RDNA 3) may let it use the kernels of a close relative.",
             ),
+            likely("device kernel image is invalid", "Unknown CUDA arch (*) or GPU not supported"),
             likely("THCudaCheck FAIL", line=r"error=(48|98|209)\b"),
             likely("rocBLAS error: Cannot read ...TensileLibrary", note="rocBLAS has no kernels for this GPU."),
             sure(
@@ -150,8 +151,11 @@ ROWS = (
                 "Error: {CUDA is not available|No GPU found|No GPUs available|CUDA unavailable}",
                 "libcuda.so{|.1}: cannot open shared object file",
                 "Invalid CUDA *device*requested",
+                "Failed to infer device type",
                 unless=_OPTIONAL,
             ),
+            likely("IndexError: list index out of range", near="_get_cuda_arch_flags", note="The build saw no GPU."),
+            likely("ZeroDivisionError", near="rank % num_gpus|torch.cuda.device_count()|// ngpus_per_node"),
         ),
         advice=("Check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that the job or container was given a GPU.", _DOCTOR),
         follows=(
@@ -242,11 +246,20 @@ ROWS = (
                 "Error loading ...or one of its dependencies",
                 "The specified procedure could not be found",
                 "cannot open shared object file",
-                unless=_OPTIONAL + "|paging file|libGL|libgthread|libcuda.so|libnet|libnccl-net|plugin",
+                unless=_OPTIONAL
+                + "|torch_extensions|paging file|libGL|libgthread|libcuda.so|libnet|libnccl-net|plugin",
                 note="A compiled library, or one that it needs, is missing or of another release.",
             ),
             weak("A module that was compiled using NumPy 1.x cannot be run in", note="An import may go on after this."),
             weak("torch{vision|audio} * requires torch==*, but you have torch", note="pip says so as it installs."),
+            likely(
+                "Could not find the bitsandbytes CUDA binary",
+                "'NoneType' object has no attribute '{cquantize|cdequantize|cadam|cget_col_row|cint8}",
+                "name 'str2optimizer",
+                advice="Upgrade bitsandbytes; `python -m bitsandbytes` shows which CUDA library it looks for.",
+            ),
+            likely("'_OpNamespace' '*' object has no attribute", note="A package's compiled ops did not load."),
+            likely("{failed to open libnvrtc|Multiple libcudart libraries found|cannot allocate memory in static TLS}"),
         ),
         advice=(
             "Install torch and its companion packages together, from one index, and rebuild extensions against it.",

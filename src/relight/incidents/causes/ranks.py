@@ -24,6 +24,7 @@ ROWS = (
                 note="DDP got a gradient twice, as when find_unused_parameters meets reentrant checkpointing.",
                 advice="Checkpoint with use_reentrant=False, or set find_unused_parameters=False or static_graph=True.",
             ),
+            likely("Your training graph has changed in this iteration", advice="Set static_graph=False."),
         ),
         advice=(
             "Freeze the parameters that the loss does not use, or pass find_unused_parameters=True.",
@@ -46,7 +47,7 @@ ROWS = (
                 "Forward order differs across ranks",
                 "Detected a disagreement on list {length|contents} between rank",
             ),
-            likely("Message truncated : received # bytes instead of"),
+            likely("Message truncated : received # bytes instead of", "disagreement between rank# and rank"),
         ),
         advice=(
             "Every rank must call the same collectives, in the same order and with the same shapes: look for one "
@@ -101,6 +102,19 @@ ROWS = (
             likely("The vLLM server can't be reached at", advice="Start the vLLM server first, at that host and port."),
             likely("errno: 98 - Address already in use", unless="gradio|uvicorn"),
             weak("server socket has failed to bind", unless="ignoring the error", in_warnings=True),
+            likely(
+                "An error occurred in MPI_Init",
+                "It looks like {MPI|orte|opal}_init failed for some reason",
+                "ORTE was unable to reliably start one or more daemons",
+                advice="MPI did not start. DeepSpeed needs none when it is started with torchrun or deepspeed.",
+            ),
+            likely(
+                "Tried to launch distributed communication on port",
+                "{Could not find any running Ray instance|Failed to connect to GCS|Unable to connect to GCS}",
+                "{The current node timed out during startup|Failed to register worker * to Raylet}",
+            ),
+            weak("{ssh: connect to host|ssh: Could not resolve hostname|Host key verification failed}"),
+            likely("ZMQError: Address already in use"),
         ),
         advice=(
             "Give every rank the same reachable MASTER_ADDR, a free MASTER_PORT and the same world size, and check "

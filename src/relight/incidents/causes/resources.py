@@ -99,6 +99,7 @@ ROWS = (
                 "miopenStatusAllocFailed",
                 note="A GPU library could not get its workspace. An earlier assert in a kernel can look the same.",
             ),
+            likely("You are trying to offload the whole model to the disk", note="The weights fit in no memory."),
         ),
         advice=(
             "Use a smaller batch, and accumulate gradients to keep the same effective size.",
@@ -156,7 +157,7 @@ ROWS = (
                 "Cannot allocate memory",
                 "Unable to allocate * for an array",
                 "The paging file is too small",
-                "WinError 1455",
+                "WinError {1455|1450}",
                 "Detected # oom-kill event",
                 "killed by the cgroup out-of-memory handler",
                 "have been OOM Killed",
@@ -178,6 +179,7 @@ ROWS = (
             sure("OUT_OF_ME", line=r"(?<!\w)OUT_OF_ME(\+|MORY\b)"),
             likely(
                 "killed by signal: Killed",
+                "A process in the process pool was terminated abruptly",
                 "One of the subprocesses has abruptly died during map operation",
                 "{Signal 9 (SIGKILL)|with signal SIGKILL|Signals.SIGKILL|signal 9 (Killed)}",
                 "{exit code|exit status|exited with code|exitcode} 137",
@@ -206,6 +208,8 @@ ROWS = (
             likely(
                 "{can't start new thread|pthread_create failed|libgomp: Thread creation failed}",
                 "fork: {|retry:} Resource temporarily unavailable",
+                "ThreadPoolBuildError...Resource temporarily unavailable",
+                "os.fork() BlockingIOError",
                 unless="interpreter shutdown",
                 note="The limit on processes has been reached, or memory is short.",
             ),
@@ -242,6 +246,7 @@ ROWS = (
                 "OSError: # requested and # written",
                 note="A write failed part-way, which is what a full disk or quota does to torch.save.",
             ),
+            likely("{OutOfDiskError|Local disk is full}"),
         ),
         advice=(
             "Free some space, or write to another disk: see `df -h`, `df -i` and `quota` for that folder and TMPDIR.",

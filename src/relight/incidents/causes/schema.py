@@ -17,10 +17,16 @@ _UNLESS = (200, 60)
 IN_LIBRARY = (
     r"-packages[/\\]|unsloth_compiled_cache|transformers_modules|(?:^|[/\\])(?:transformers|trl|peft|diffusers|"
     r"deepspeed|llamafactory|axolotl|swift|verl|megatron|nemo|torchtitan|torchtune|nnunetv2|ultralytics|detectron2|"
-    r"mm(?:cv|engine|det|det3d|seg))[/\\](?!examples|scripts|recipes?|tools|projects)"
+    r"mm(?:cv|engine|det|det3d|seg|pose|action|pretrain|rotate|yolo)|unsloth|openrlhf|xtuner|lerobot|litgpt|fairseq|"
+    r"llmtuner|espnet2|speechbrain|timm|vllm|sglang|colossalai)[/\\](?!examples|scripts|recipes?|tools|projects)"
 )
 # These frames only pass a call on, so the one before them made it.
-_RELAYS = r"torch[/\\](?:nn[/\\](?:modules[/\\]module|parallel)|utils[/\\]_contextlib|amp[/\\]|_dynamo[/\\]eval_frame)"
+_RELAYS = (
+    r"torch[/\\](?:nn[/\\](?:modules[/\\]module|parallel)|utils[/\\]_contextlib|amp[/\\]|_dynamo[/\\]eval_frame)|"
+    r"[/\\](?:dataclasses|contextlib|functools|typing|abc)\.py|^<(?:frozen|string)"
+)
+# For `line`: how a shell begins a complaint. What it says of its own start-up files ends no job.
+SHELL = r"(?<!\S)(?!\S*(?:bashrc|zshrc|profile))(?:\S*\b(?:ba|z|da)?sh(?:: \d+)?|\S+: ?line \d+): "
 
 
 class Confidence(enum.Enum):

@@ -53,10 +53,23 @@ ROWS = (
                 note="One operand is empty, as a weight is under ZeRO-3 until it is gathered.",
             ),
             likely(
-                "'weight' must be 2-D",
+                "{'weight' must be 2-D|weight should have at least three dimensions}",
                 "are out of bounds for storage of size 0",
                 note="Outside its module's forward pass, FSDP or ZeRO-3 leaves a weight flat or empty.",
             ),
+            likely(
+                "does not have a sharding strategy registered",
+                "{found no DeviceMesh from dtensor args|Sharding propagation failed}",
+                "DTensor does not support cross-mesh",
+                "expected to be in states ...but current state is",
+                "FSDP assumes ...is in the state_dict but",
+                "'{Parameter|Tensor}' object has no attribute '{ds_|partition_numel|_local_shard|full_tensor}",
+                "'{Parameter|Tensor}' object has no attribute '{_local_tensor|_full_param_padded|device_mesh|to_local}",
+                "'DTensor' object has no attribute",
+                raised=True,
+                note="Sharded and whole weights have been mixed up.",
+            ),
+            sure("index # is out of bounds for dimension 0 with size 0", near="padding_idx].zero_()"),
         ),
         advice=(
             "A sharded weight is whole only inside the forward pass of its wrapper: call the wrapped model itself, "
@@ -76,6 +89,12 @@ ROWS = (
                 "some parameters are on the meta device",
                 "expected device meta but got",
                 unless="offloaded to the",
+            ),
+            sure(
+                "at least two devices, {meta and|* and meta}",
+                "Tensor on device {meta is not on the expected device|* is not on the expected device meta}",
+                "is on {meta, different from other tensors|*, different from other tensors on meta}",
+                "with arguments from the 'Meta' backend",
             ),
         ),
         advice=(

@@ -124,6 +124,11 @@ ROWS = (
                 "Padding length should be less than or equal to two times the input dimension",
                 note="A tensor has fewer dimensions than the code expects.",
             ),
+            likely(
+                "too many indices for array",
+                "Expected more than 1 spatial element when training",
+                "Required crop size ...is larger than input image size",
+            ),
         ),
         advice=("Print the shape of each operand at that line, and compare it with what the layer was built for.",),
         follows=("image-tokens-truncated", "sharded-parameter"),
@@ -166,9 +171,12 @@ ROWS = (
                 "No backend type associated with device type cpu",
                 "should be a 1D CPU int64 tensor",
                 "only dense CPU tensors can be pinned",
+                unless="and the same dtype except",
             ),
+            likely("An FSDP-managed module unexpectedly has parameters on", "Error: Multiple devices found"),
         ),
         advice=("Move the model and each tensor of the batch to one device; tensor.to(device) returns a copy.",),
+        follows=("meta-tensor",),
     ),
     Cause(
         name="dtype-mismatch",
@@ -213,6 +221,11 @@ ROWS = (
                 "Invalid dtype for bias - should match query's dtype",
                 "expected * to have dtype * but got",
                 "attempting to assign a gradient with dtype",
+                unless="cpu not implemented for 'Half'",
+            ),
+            likely(
+                "cpu not implemented for 'Half'",
+                advice="The op ran on the CPU, which lacks it in float16: check that the model is on the GPU.",
             ),
             sure(
                 "Must flatten tensors with uniform dtype",
@@ -223,6 +236,10 @@ ROWS = (
             likely(
                 "invalid combination of arguments - got (...{Double|Long|Float|Half|Byte}Tensor...but expected",
                 note="Old releases of torch report a wrong dtype, or a wrong device, like this.",
+            ),
+            likely(
+                "must be on the same device and the same dtype except",
+                note="A weight, its gradient and the optimizer's state differ in dtype, or else in device.",
             ),
         ),
         advice=("Convert the input: labels and indices with .long(), features to the dtype of the weights.",),

@@ -10,6 +10,7 @@ ROWS = (
         patterns=(
             sure("the launch timed out and was terminated", "DataLoader timed out after"),
             likely("blocked for more than # seconds", note="The kernel saw a process stuck, often on a file system."),
+            likely("The file lock ...could not be acquired", note="Another process holds that lock, or has left it."),
         ),
         advice=(
             Advice.when(
@@ -66,11 +67,15 @@ ROWS = (
                 "{Signal 11 (SIGSEGV)|with signal SIGSEGV|Signals.SIGSEGV}",
                 "Windows fatal exception: access violation",
                 "{SIGSEGV|SIGFPE|SIGILL} received at time",
-                "{exit status|exit code|exitcode} {3221225477|1073741819|3221226505}",
+                "{exit status|exit code|exitcode} {32212#|107374#}",  # Windows's 0xC0000005 and its like
                 "{Illegal instruction|Floating point exception} (core dumped)",
                 note="Native code crashed, for a reason unknown. PYTHONFAULTHANDLER=1 prints the Python line.",
             ),
-            sure("exitcode 11", line=r"exitcode\W{1,9}-11\b", note="Native code crashed with SIGSEGV."),
+            sure(
+                "{exitcode|exit code|return code} {11|139}",
+                line=r"(exit|return) ?code\W{1,9}(-11|(?<!-)139)\b",
+                note="Native code crashed with SIGSEGV.",
+            ),
             sure("KeyboardInterrupt", line=r"^\W*(\[.*\]:? )?KeyboardInterrupt\W*$", note="Ctrl-C, or SIGINT."),
             likely(
                 "Received {#|Signals.SIG*} death signal",
@@ -87,7 +92,8 @@ ROWS = (
             ),
             weak(
                 "{Aborted (core dumped)|Fatal Python error: Aborted|terminate called without an active exception}",
-                "{Signal # (SIG|terminated with signal SIG|died with <Signals.SIG|is killed by signal}",
+                "{Signal # (SIG|terminated with signal SIG|died with <Signals.SIG}",
+                "{terminated|is killed} by signal",
                 "Received SIGTERM",
                 note="A signal ended the process, and the log does not say why.",
             ),
@@ -97,6 +103,22 @@ ROWS = (
                 note="A Ray worker died. Most often host memory ran out; its own log in /tmp/ray may say more.",
             ),
             weak("Terminated", line=r"(?m)(^|[\]\\|/-]|\d:? )Terminated\s*$", note="Something sent it SIGTERM."),
+            weak(
+                "{exitcode|exit code|return code} {4|6|8|15|134|143}",
+                "{Abort trap: 6|Illegal instruction|SIGABRT received at time}",
+                line=r"code\W{1,9}(-[468]|-15|134|143)\b|Abort trap|Illegal instruction|SIGABRT",
+                note="A signal ended the process, and the log does not say why.",
+            ),
+            weak(
+                "{free()|munmap_chunk()|realloc()|malloc()}: {invalid|corrupted|double free|unaligned}",
+                "{double free or corruption|corrupted double-linked list|corrupted size vs. prev_size|stack smashing}",
+                note="Native code damaged the heap. PYTHONFAULTHANDLER=1 prints the Python line.",
+            ),
+            weak(
+                "{The Kernel crashed while executing code|The kernel appears to have died|DeadKernelError}",
+                note="The notebook's kernel died. Most often host memory ran out.",
+            ),
+            weak("program aborting due to {control-C|window-CLOSE} event"),
         ),
         advice=("See what ended it, and when, in `dmesg -T` or the scheduler's record (`sacct -j JOB`).",),
         follows=("time-limit", "hardware-fault"),

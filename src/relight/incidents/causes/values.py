@@ -78,11 +78,13 @@ ROWS = (
                 "{indexSelectLargeIndex|indexSelectSmallIndex|vectorized_gather_kernel}...thread: [#",
                 note="The assert is in a kernel that checks indices; its text is missing.",
             ),
+            likely("piece id is out of range", note="A token's id, such as -100, is not in the vocabulary."),
         ),
         advice=(
             "Compare the largest and smallest index with the size of what it indexes.",
             "For an embedding, look for tokens added without resizing it, and for sequences that are too long.",
         ),
+        follows=("sharded-parameter",),
         asynchronous=True,
     ),
     Cause(
@@ -228,6 +230,17 @@ ROWS = (
             ),
             likely("ZeroDivisionError", near="apex/amp", note="Apex's loss scale reached zero: every step overflowed."),
             weak("NaN or Inf found in input tensor", in_warnings=True, note="A value sent to TensorBoard is NaN."),
+            likely(
+                "{cost matrix is infeasible|SVD did not converge|autodetected range of [nan}",
+                "failed to converge because the input matrix is ill-conditioned",
+                raised=True,
+                note="A solver fails like this on NaN or infinity.",
+            ),
+            likely(
+                "AssertionError",
+                near="assert (boxes1[:, 2:] >= boxes1[:, :2]).all()",
+                note="The predicted boxes fail this check when they are NaN.",
+            ),
         ),
         advice=(
             "torch.autograd.set_detect_anomaly(True) names the op whose backward pass made the first NaN.",

@@ -1,12 +1,13 @@
 """Causes in which Python packages are installed, and in their versions."""
 
-from relight.incidents.causes.schema import IN_LIBRARY, Cause, likely, sure, weak
+from relight.incidents.causes.schema import IN_LIBRARY, SHELL, Cause, likely, sure, weak
 
 _LIBRARIES = (
     r"torch\w*|transformers|tokenizers|accelerate|peft|trl|datasets|diffusers|huggingface_hub|deepspeed|bitsandbytes|"
     r"vllm|sglang|unsloth\w*|(?:pytorch_)?lightning|timm|numpy|scipy|sklearn|pandas|pyarrow|PIL|cv2|keras|tensorflow|"
     r"triton|flash_attn|xformers|megatron|transformer_engine|mm(?:cv|engine|det|seg)|pydantic|librosa|albumentations|"
-    r"axolotl|verl|nemo|torchao|liger_kernel|wandb|ray|jax|gym\w*|google\.protobuf|"
+    r"axolotl|verl|nemo|lerobot|ultralytics|monai|swift|sentence_transformers|matplotlib|skimage|moviepy|"
+    r"torchao|liger_kernel|wandb|ray|jax|gym\w*|google\.protobuf|"
     r"distutils|collections|pkgutil|inspect"
 )
 _LIBRARY_CALLS = (
@@ -19,8 +20,9 @@ _WRONG_ARGUMENTS = (
     "missing # required {positional|keyword-only} argument",
     "got multiple values for {|keyword} argument",
 )
-_LAUNCHERS = "accelerate|torchrun|deepspeed|llamafactory-cli|axolotl|swift|tune|yolo|nnUNetv2_train"
+_LAUNCHERS = "python[\\d.]*|accelerate|torchrun|deepspeed|llamafactory-cli|axolotl|swift|tune|yolo|nnUNetv2_train"
 _LAZY_IMPORT = "because of the following error (look up to see its traceback):"  # it drops the error's type
+_NOT_ON_PATH = "The shell did not find the command: activate its environment in the job's script."
 _CHANGED = "A package that calls another in a way that it does not accept was usually written for another release."
 
 ROWS = (
@@ -97,6 +99,7 @@ ROWS = (
                 line=r"AttributeError: (?:type object |module )?.(?!NoneType|str|list|dict|tuple|int|float|bool|Tensor)"
                 r"[\w.]+. (?:object )?has no attribute",
                 raised_in=IN_LIBRARY,
+                unless="ds_opt_adam",  # the optimizer's extension was not built
                 note=_CHANGED,
             ),
             likely(
@@ -107,6 +110,8 @@ ROWS = (
             ),
             likely("{too many|not enough} values to unpack", near="unpad_input|= self.self_attn(", note=_CHANGED),
             likely("'NoneType' is not iterable", near="ALL_PARALLEL_STYLES", note="transformers needs a newer torch."),
+            likely("{too many|not enough} values to unpack", near="env.step(|env.reset(", note="Gym's API changed."),
+            likely("KeyError:", near="ROPE_INIT_FUNCTIONS[|rope_scaling[", raised=True, note=_CHANGED),
             likely("KeyError:", raised_in=r"auto[/\\]configuration_auto", note="transformers is older than the model."),
             likely(
                 "{Direct module loading failed for|Please file a bug report! Error patching}",
@@ -120,6 +125,20 @@ ROWS = (
                 "{requires the return_complex parameter|invalid index of a 0-dim tensor}",
                 "No matching distribution found for",
                 "No solution found when resolving",
+                "Only a single TORCH_LIBRARY can be used to register the namespace",
+                "{expected np.ndarray (got numpy.ndarray)|Python integer # out of bounds for}",
+                "Unknown quantization type",
+                "_softmax_backward_data(): argument",
+                "Could not find a version that satisfies the requirement",
+                "is not a supported wheel on this platform",
+                "fatal error: {THC/|TH/|ATen/|c10/|torch/}*.h: No such file",
+                "{unsupported pickle protocol|must be called with a dataclass type or instance}",
+                "mutable default <class ...is not allowed: use default_factory",
+                "load() missing 1 required positional argument: 'Loader'",
+                "Cache only has # layers, attempted to access layer",
+                "DataLoaderIter' object has no attribute 'next'",
+                "Unrecognized {image processor|processing class|video processor} in",
+                "object has no attribute '{recompute_scale_factor|approximate|_non_persistent_buffers_set}'",
             ),
             weak(_LAZY_IMPORT, raised=True, note="An installed package that fails on import rarely fits the others."),
             weak("pip's dependency resolver does not currently take", note="pip says so as it installs."),
@@ -163,7 +182,10 @@ ROWS = (
                 "{ModuleNotFoundError|ImportError|python|python#|python.exe}: No module named",
                 note="If the module is the project's own, the working directory or PYTHONPATH is wrong instead.",
             ),
-            likely("No such file or directory: '{ffmpeg|ffprobe|sox|espeak|pdsh|git}'", line=r"directory: .\w+.\W*$"),
+            likely(
+                "No such file or directory: '{ffmpeg|ffprobe|sox|espeak|pdsh|git|java|wget|unzip|srun|torchrun}'",
+                line=r"directory: .\w+.\W*$",
+            ),
             likely(_LAZY_IMPORT + " No module named", line=r"No module named .\w+\W*$", raised=True),
             likely(
                 "NameError: name '*' is not defined",
@@ -171,10 +193,20 @@ ROWS = (
                 note="A library imports such a name only if an optional package is installed, and recent enough.",
             ),
             likely(
-                "{command not found|is not recognized as}",
-                line=rf"(?<![\w/.-])(?:{_LAUNCHERS})(?:: command not found|. is not recognized)"
+                "{not found|is not recognized as}",
+                line=rf"(?<![\w/.-])(?:{_LAUNCHERS})(?:: (?:command )?not found|. is not recognized)"
                 rf"|command not found: (?:{_LAUNCHERS})$",
-                advice="The shell did not find the launcher: activate its environment in the job's script.",
+                advice=_NOT_ON_PATH,
+            ),
+            likely("executable file not found in $PATH", "error: execve(): *: No such file", advice=_NOT_ON_PATH),
+            weak(
+                "{not found|is not recognized as an internal}",
+                line=rf"{SHELL}(?:[\w./][\w./+-]*: (?:command )?not found|command not found: \w)|' is not recognized",
+                advice=_NOT_ON_PATH,
+            ),
+            likely(
+                "{Couldn't find appropriate backend to handle uri|No audio I/O backend is available}",
+                advice="torchaudio reads files through another package: install soundfile, or FFmpeg.",
             ),
         ),
         advice=("Install it for the interpreter that runs the job, on every node: `python -m pip install PACKAGE`.",),
