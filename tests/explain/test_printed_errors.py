@@ -20,6 +20,7 @@ CAUSES = {
     "bash: tools/fit.sh: No such file or directory": "missing-file",
     "bash: ./fit.sh: Permission denied": "permission-denied",
     "LLVM ERROR: Cannot select: intrinsic\nAborted (core dumped)": "compile-failed",
+    "python: Ops.cpp:9: mlir::Value lower(): Assertion `rank == 2' failed.": "compile-failed",
     "ops/scan.cu(40): error: identifier is undefined": "compile-failed",
     "ops/scan.cpp:3:10: fatal error: pybind11/stl.h: No such file or directory": "compile-failed",
     "ERROR: Could not find a version that satisfies the requirement torch==1.4": "version-conflict",

@@ -169,8 +169,8 @@ ROWS = (
             ),
             likely(
                 "{LLVM ERROR|Failed to emit LLVM IR|ptxas fatal}",
-                "{mlir::|llvm::}...Assertion",
-                line=r"LLVM (ERROR|IR)|ptxas fatal|(mlir|llvm)::",
+                "{mlir::|llvm::}",
+                line=r"LLVM (ERROR|IR)|ptxas fatal|(mlir|llvm)::.*: Assertion",
                 advice="Triton's compiler crashed: use the version of Triton that this torch was released with.",
             ),
             likely(
