@@ -105,7 +105,8 @@ def measure(clock, name, device, seconds):
         if len(steps) == WARM_UP_STEPS:
             deadline = time.monotonic() + seconds
         elif len(steps) > WARM_UP_STEPS and time.monotonic() > deadline:
-            return steps[WARM_UP_STEPS:]
+            break
+    return steps[WARM_UP_STEPS:]
 
 
 def main():
