@@ -74,7 +74,8 @@ def test_a_guess_gives_a_live_error_advice_but_no_cause():
 
 
 def test_the_manual_lists_every_cause():
-    manual = (Path(__file__).parents[2] / "docs/explain.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "explain.md").read_text() + (docs / "silent-failures.md").read_text()
     assert [name for name in CAUSES if f"`{name}`" not in manual] == []
 
 

@@ -142,12 +142,6 @@ def submits(code):
     assert (names["status"]["status"], "['--epochs', '3']" in names["job"].logs()) == ("finished", True)
 
 
-def simulates(code):
-    names = {"torch": torch, "pytest": pytest}
-    exec(code, names)
-    assert not names["sim"].poisoned()
-
-
 def loads_pretrained(code):
     from peft import LoraConfig, PeftModel, get_peft_model
     from transformers import AutoModelForSequenceClassification, DistilBertConfig

@@ -1,4 +1,7 @@
-"""The manual's commands exist, its code runs, its links lead somewhere, and its reference is complete."""
+"""The manual's commands exist, its code runs, its links lead somewhere, its reference is complete, and it is short.
+
+test_manual_commands.py runs the commands of the fenced blocks.
+"""
 
 import importlib
 import inspect
@@ -17,6 +20,7 @@ from support.frameworks import PRELOADED
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 REFERENCE = (CHECKOUT / "docs/reference.md").read_text()
+MAX_LINES, MAX_WIDTH, MAX_ROW_WIDTH = 1500, 120, 150
 # A block is run in the scene of manual_examples.py whose mark it has.
 SCENES = {
     "relight.protect(": "protects",
@@ -27,7 +31,6 @@ SCENES = {
     "run.backward(": "splits",
     "relight.summary(": "summarises",
     "relight.submit(": "submits",
-    "sim.install(": "simulates",
     "from_pretrained(": "loads_pretrained",
 }
 
@@ -68,8 +71,6 @@ def test_every_help_has_an_example_that_the_command_takes(path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page):
     text = page.read_text()
-    for line in re.findall(r"(?m)^(?:\$ )?(relight (?:run|job|report|replay|stage|bundle) [^\n\[|\\]*)$", text):
-        check_call(line)
     for line in re.findall(r"`(relight [a-z]+ [^`\[|]*)`", text):
         check_call(line)
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -77,6 +78,22 @@ def test_a_page(page):
         assert target.exists(), file
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_manual_is_short_and_not_through_long_lines():
+    assert sum(len(page.read_text().splitlines()) for page in PAGES) <= MAX_LINES
+    lines = [line for page in PAGES for line in re.sub(r"(?ms)^```.*?^```", "", page.read_text()).splitlines()]
+    assert [line for line in lines if len(line) > (MAX_ROW_WIDTH if line.startswith("|") else MAX_WIDTH)] == []
+
+
+def test_the_owners_are_where_the_architecture_says():
+    text, package = (CHECKOUT / "docs/architecture.md").read_text(), Path(relight.__file__).parent
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert [path for path in paths if not (package / path).exists() and not (CHECKOUT / path).exists()] == []
+    owners = re.findall(r"`(\w+)`\sin\s`([\w/]+\.py)`", text)
+    assert owners
+    for name, path in owners:
+        assert re.search(rf"(?m)^(class|def) {name}\b", (package / path).read_text()), name
 
 
 def test_the_readme_lists_every_page():
@@ -145,7 +162,8 @@ def call_of(name, obj):
 def test_the_reference_has_every_public_name_with_its_signature():
     calls = [call_of(f"relight.{name}", getattr(relight, name)) for name in relight.__all__]
     calls += [call_of(f"run.{name}", each) for name, each in vars(relight.Run).items() if not name.startswith("_")]
-    assert set(calls) == set(re.findall(r"(?m)^\| `((?:relight|run)\.(?!integrations)[^`]*)`", section("Python")))
+    names = "".join(re.findall(r"(?m)^\| `.*? \|", section("Python")))
+    assert set(calls) == set(re.findall(r"`((?:relight|run)\.(?!integrations)[^`]*)`", names))
 
 
 @pytest.mark.slow
