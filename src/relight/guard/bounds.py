@@ -1,4 +1,7 @@
-"""A bound: the range that some values must lie in for a kernel not to assert, and how to make them harmless."""
+"""A bound: the range that some values must lie in for a kernel not to assert, and how to make them harmless.
+
+The least and the greatest value are taken on the device. That gives the bad value itself with one launch and no sync.
+"""
 
 import functools
 from collections.abc import Callable

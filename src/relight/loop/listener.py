@@ -1,4 +1,7 @@
-"""The events of the training loop, and the one decision that it asks for."""
+"""The events of the training loop, and the one decision that it asks for.
+
+Listeners are plain method calls. They run in every step, where a queue or an event bus would cost too much.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

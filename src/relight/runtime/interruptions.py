@@ -1,6 +1,8 @@
 """Holding on to the trained objects once the script has been told to stop.
 
 A script that handles the signal itself often returns from the function that has the model, and only then exits.
+
+Signals are seen through `signal.set_wakeup_fd`, which works whichever handler the script sets, and leaves it as it is.
 """
 
 import signal

@@ -1,6 +1,9 @@
 """Changing the headers of the loops that a resume has to enter, and of no others. Imports no torch.
 
 This happens as a Python starts, before it is known whether it will train, and from which checkpoint.
+
+It cannot wait for the import of torch: by then the script's code has been compiled. The script's own file is reached
+through `sys.path_hooks`, as if it were a zip file.
 """
 
 import ast

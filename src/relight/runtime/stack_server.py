@@ -1,4 +1,7 @@
-"""The thread that tells the watchdog where the script is, also while the training thread is stuck. Imports no torch."""
+"""The thread that tells the watchdog where the script is, also while the training thread is stuck. Imports no torch.
+
+Reading another process's stack from outside needs ptrace, which clusters forbid.
+"""
 
 import _thread
 import contextlib

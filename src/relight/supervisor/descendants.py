@@ -1,4 +1,7 @@
-"""What the supervisor does for the processes under its command while that runs."""
+"""What the supervisor does for the processes under its command while that runs.
+
+It talks to them only through the run folder, since they may be on another node, and may outlive the command.
+"""
 
 import contextlib
 import signal

@@ -2,6 +2,8 @@
 
 They would hold its ports, and a fork holds its GPU memory. Once the trainer is dead they are nobody's children, so they
 are known by a variable in their environment.
+
+The supervisor is no subreaper: it would adopt the checkpoint writer too, which would then die with its process tree.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 A module is read from its registries. Its own `parameters()` or `modules()` may be overridden, hidden by an attribute,
 or fail because it is unhashable.
+
+Models are found on the heap, and not through hooks: global module hooks make `torch.compile` warn, and hooks on a model
+are copied and pickled with it.
 """
 
 import gc

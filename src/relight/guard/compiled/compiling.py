@@ -1,4 +1,8 @@
-"""Adding the guard's pass to one compilation by Inductor."""
+"""Adding the guard's pass to one compilation by Inductor.
+
+A post-grad pass sees forward and backward as ATen ops after partitioning. So it changes neither what is saved nor what
+is fused, and it is part of the cache's key.
+"""
 
 from typing import Any
 

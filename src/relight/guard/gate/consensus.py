@@ -1,4 +1,7 @@
-"""Agreeing on one verdict across the ranks that train one model, so that their weights stay the same."""
+"""Agreeing on one verdict across the ranks that train one model, so that their weights stay the same.
+
+Ranks talk only through this all_reduce and the run folder, so relight needs no port and no rendezvous of its own.
+"""
 
 import math
 import time

@@ -1,4 +1,8 @@
-"""Leaving the verdict on an update to the device, where a fused optimizer can act on it, and reading it later."""
+"""Leaving the verdict on an update to the device, where a fused optimizer can act on it, and reading it later.
+
+Other optimizers cannot be told on the device to drop an update, and undoing one would take a copy of their state in
+each step.
+"""
 
 import math
 import weakref

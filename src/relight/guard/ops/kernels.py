@@ -1,4 +1,8 @@
-"""The guard itself: a kernel in front of each op in the table, which keeps bad values from the real one."""
+"""The guard itself: a kernel in front of each op in the table, which keeps bad values from the real one.
+
+Each sits at the BackendSelect dispatch key: one registration there serves every device and thread, and other ops cost
+nothing. A dispatch or function mode would slow every op.
+"""
 
 import functools
 import threading

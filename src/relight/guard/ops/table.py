@@ -1,4 +1,4 @@
-"""The guarded ops. Every overload of an op is covered by its row; docs/asserts.md lists what stays unguarded."""
+"""The guarded ops. Every overload of an op is covered by its row; docs/limits.md lists what stays unguarded."""
 
 import math
 from dataclasses import dataclass

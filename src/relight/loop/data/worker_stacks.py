@@ -1,4 +1,7 @@
-"""Asking a loader's worker where it is. It answers in a file in memory, which the trainer reads in /proc."""
+"""Asking a loader's worker where it is. It answers in a file in memory, which the trainer reads in /proc.
+
+That needs no pipe to each worker, and faulthandler answers even for one that holds the interpreter's lock.
+"""
 
 import _thread
 import faulthandler

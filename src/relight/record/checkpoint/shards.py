@@ -1,4 +1,8 @@
-"""A checkpoint of several ranks. Each leaves its part, and whichever finds them all there joins them into one."""
+"""A checkpoint of several ranks. Each leaves its part, and whichever finds them all there joins them into one.
+
+The shards have the layout of torch.distributed.checkpoint, but are written here: that library's writer needs torch and
+live ranks, and relight has to write after a rank's death.
+"""
 
 import contextlib
 import dataclasses

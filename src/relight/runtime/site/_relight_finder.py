@@ -1,6 +1,8 @@
 """The import hook that brings relight into a process once that imports torch, also in another environment.
 
 It imports next to nothing, since every Python under the command pays for it.
+
+Two files install it. sitecustomize.py reaches any environment, and relight.pth survives a command that sets PYTHONPATH.
 """
 
 from __future__ import annotations

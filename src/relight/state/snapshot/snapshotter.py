@@ -1,4 +1,7 @@
-"""Taking snapshots: copies of the state in shared memory, which count only once they are whole and checked."""
+"""Taking snapshots: copies of the state in shared memory, which count only once they are whole and checked.
+
+The check for NaN reads the slot, a large one in a thread, so that training waits only for the copy.
+"""
 
 import dataclasses
 import json
