@@ -4,7 +4,7 @@
     python tests/gpu_check.py benchmarks
 
 It installs nothing, and uses the checkout's source. A part goes on after a failure, and then exits with 1. The results
-go to $OUT, or else to build/gpu-check. docs/cuda.md lists the packages that it needs.
+go to $OUT, or else to build/gpu-check. tests/cuda/requirements.txt lists the packages that it needs.
 """
 
 import argparse

@@ -125,13 +125,15 @@ def project(original, monkeypatch):
 
 @contextlib.contextmanager
 def loopback_only(line):
-    """Keep torchrun's store, which listens on every address, and any URL off the machine's network."""
-    has_url = bool(re.search(r"\w+(?<!s3)://", line))
-    if not has_url and "torchrun" not in line:
-        yield  # In another namespace, the fork server could not start the processes.
+    """Keep any URL, and torchrun's store, which listens on every address, off the machine's network.
+
+    Other commands stay outside, since the fork server starts no process in another namespace.
+    """
+    if "://" not in line and "torchrun" not in line:
+        yield
         return
     network = Network()
-    if has_url and not network.is_private:
+    if re.search(r"(?<!s3)://", line) and not network.is_private:
         pytest.skip("this system gives no private network, and the URL must not be reached")
     with network.entered():
         yield
@@ -149,8 +151,7 @@ def s3_server(line, folder, monkeypatch):
                 monkeypatch.setenv(name, value)
         for bucket, prefix in urls:
             minio.client.create_bucket(Bucket=bucket)
-            if "--mirror" not in line:
-                minio.client.put_object(Bucket=bucket, Key=f"{prefix}/part-0", Body=b"data")
+            minio.client.put_object(Bucket=bucket, Key=f"{prefix}/part-0", Body=b"data")
         yield
 
 

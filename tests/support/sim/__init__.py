@@ -1,6 +1,32 @@
-"""A simulated accelerator that computes on the CPU and fails the way CUDA does. See docs/simulated-device.md.
+"""A simulated accelerator that computes on the CPU and fails the way CUDA does.
 
 Importing this package does nothing, and does not import torch. Each function installs the device if need be.
+
+A bad index raises nothing at the call. A `torch.AcceleratorError` comes a few launches later, and at every use after
+that. The device has a memory capacity, and counts host syncs. A `non_blocking` copy to pinned memory lands at the next
+sync or query, and never if it is queued behind a fault. A script gets the device with
+
+    PYTHONPATH=tests/support/site DEVICE=sim python train.py
+
+The first `install()` compiles it into $SIMDEV_BUILD, or else build/sim/. That needs g++ with C++20 and ninja, and takes
+about 25 s. The C++ uses torch's internal interfaces, and is tested with torch 2.13.0 only. To make another op fail, add
+a row to faults.py and a case to tests/sim/test_sim_faults.py.
+
+Where it differs from CUDA:
+- `torch.cuda` does not see it: use `torch.accelerator`. There is one device, and `torch.distributed` is untested.
+- It lacks Inductor (`aot_eager` works), graph capture, sparse tensors, and `set_()` with no argument. Indexing a
+  conjugated view crashes.
+- Kernels run at once, so a missing wait between streams goes unnoticed. Events measure no time. Which ops sync is a
+  list in csrc/cpu_kernels.h, and may miss some.
+- There is no cache, fragmentation or workspace. An op that returns a new tensor runs out of memory after computing it.
+- There is no `Assertion ... failed` line, and no cuDNN error. A matrix product on a lost device raises cuBLAS's error.
+- The numbers are the CPU's, random ones included. LSTM and GRU match the CPU only up to rounding.
+- Where CUDA has no assert and may corrupt memory silently (`multilabel_margin_loss`, the backward ops of
+  `embedding_bag` and the margin losses), error 700 is certain.
+- These fault, though CUDA may let them pass: index -1 in `embedding_dense_backward`, a multilabel target below -1 or
+  out of range after the first -1, bag offsets that start above 0, and bad offsets in the backward pass of a bag's sum.
+- Bad `ctc_loss` targets, pooling indices and grouped-matmul offsets do whatever they do on the CPU.
+- Ops that a CPU kernel calls go through the dispatcher with CPU tensors, so a BackendSelect kernel sees them too.
 """
 
 from __future__ import annotations
