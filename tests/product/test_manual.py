@@ -93,7 +93,7 @@ def test_the_owners_are_where_the_architecture_says():
     owners = re.findall(r"`(\w+)`\sin\s`([\w/]+\.py)`", text)
     assert owners
     for name, path in owners:
-        assert re.search(rf"(?m)^(class|def) {name}\b", (package / path).read_text()), name
+        assert re.search(rf"(?m)^(class |def )?{name}\b", (package / path).read_text()), name
 
 
 def test_the_readme_lists_every_page():

@@ -97,7 +97,6 @@ def original(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"))
     for name, source in PROJECT.items():
         project.write(source, name)
-    (project.path / ".venv").symlink_to(sys.prefix)
     write_data(project, [0, 1, 2, 3, 8, 5])
     assert project.relight("run", "--snapshot-every", "2", "train.py").returncode == 1
     write_data(project, range(STEPS))
@@ -125,11 +124,11 @@ def project(original, monkeypatch):
 
 @contextlib.contextmanager
 def loopback_only(line):
-    """Keep any URL, and torchrun's store, which listens on every address, off the machine's network.
+    """Keep URLs, clusters' clients, and torchrun's store, which listens on every address, off the machine's network.
 
     Other commands stay outside, since the fork server starts no process in another namespace.
     """
-    if "://" not in line and "torchrun" not in line:
+    if not any(word in line for word in ("://", "--dry-run", "torchrun")):
         yield
         return
     network = Network()
