@@ -144,7 +144,7 @@ def test_the_reference_has_every_command_and_option_and_no_others():
     for name, command in known.items():
         text = rows[name] + section(f"relight {name}") + (section("relight run") if name == "job submit" else "")
         shown = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
-        assert options_in(text) == {spelling for each in shown for spelling in each.opts}, name
+        assert options_in(text) == {spelling for each in shown for spelling in each.opts + each.secondary_opts}, name
 
 
 def test_the_reference_has_every_variable_of_relights_own():
