@@ -284,6 +284,10 @@ WORDINGS = {
 GUESSES = {
     "a shape unpacked into too few or too many names": "a, b = x.shape\nValueError: too many values to unpack",
     "no records to unpack": raised_in("kit/dataset.py", "ValueError: not enough values to unpack (expected 2, got 0)"),
+    "a text file that ends inside a character": traceback("UnicodeDecodeError: 'utf-8' codec: unexpected end of data"),
+    "bytes that are not in the expected encoding": traceback("UnicodeDecodeError: 'utf-16-le' codec: illegal encoding"),
+    "settings that a library has since frozen": "dataclasses.FrozenInstanceError: cannot assign to field 'seed'",
+    "an enum without a newer member": "AttributeError: LANCZOS5. Did you mean: 'LANCZOS'?",
     "a plain bug": traceback("ValueError: the dataset's column must be an index, not NoneType"),
     "a check of ZeRO-3": "assert weight.ds_status == READY\nAssertionError",
     "a library's class lacks an attribute": traceback("AttributeError: 'SFTConfig' object has no attribute 'pack'"),

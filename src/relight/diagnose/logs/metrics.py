@@ -17,6 +17,7 @@ _NAMES = {
 _MIN_READINGS = 5  # Fewer may be chance, such as a scaler's first overflows.
 _MIN_LOSSES_NOT_FINITE = 3
 _YOLO_ROW = r"^\s*\d+/\d+ +[\d.]+g +(?=\S+ +\S+ +\S+ )"  # epoch and memory; the losses follow, without names
+_WITH_SPOILED_MEAN = r"(?<=loss: )[\d.]+ \((nan|inf)\)"  # The present value, then the mean over the run.
 _BLOWN_UP = 3  # times the best level of the loss
 
 
@@ -81,6 +82,7 @@ def _readings(log: Log) -> list[Reading]:
     readings = []
     for index, line in enumerate(log.lines):
         text = re.sub(_YOLO_ROW, "loss ", line.body.lower())
+        text = re.sub(_WITH_SPOILED_MEAN, r"\1", text)
         if "loss" in text and index not in log.code:
             loss, norm, rate = (
                 float(match[1]) if (match := re.search(name + _NUMBER, text)) else None for name in _NAMES.values()

@@ -119,6 +119,10 @@ RULES = {
     "a library takes a method for a value": Rule(
         "version-conflict", r"^TypeError: '(?:method|function|property)' object is not", in_library=True
     ),
+    "settings that a library has since frozen": Rule("version-conflict", r"^(?:dataclasses)?FrozenInstanceError"),
+    "an enum without a newer member": Rule(
+        "version-conflict", r"^AttributeError: (?-i:[A-Z][A-Z0-9_]+)(?:$|\. Did you)"
+    ),
     "a plain bug": Rule(None, PLAIN_BUG),
     "an assert that values are finite": Rule(
         "non-finite", r"^AssertionError: assert .*is_?(?:nan|inf|finite)\b|^FloatingPointError"
@@ -344,6 +348,10 @@ RULES = {
         r"(?:failed|unable) to load (?:the )?(?:checkpoint|weights)\W*$",
         within=r"^$|serialization\.py|tokenization_|from_pretrained|checkpoint",
     ),
+    "a text file that ends inside a character": Rule(
+        "corrupt-sample", r"^UnicodeDecodeError: .*unexpected end of data"
+    ),
+    "bytes that are not in the expected encoding": Rule("text-encoding", r"^Unicode(?:De|En)codeError"),
     "writing a checkpoint": Rule(
         "unsaveable-state", r"serializ|pickl|global plan", within=r" in _?save|torch[/\\]distributed[/\\]checkpoint"
     ),

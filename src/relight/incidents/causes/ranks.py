@@ -39,6 +39,7 @@ ROWS = (
                 "Detected mismatch between collectives",
                 "Collectives differ in the following aspects",
                 "Mismatched collective detected",
+                "but Rank # is running collective",
                 "op.{preamble.length|nread} {<=|==} op.{nbytes|preamble}",
                 "Received data size doesn't match expected size",
                 "DDP expects same model across all ranks",
