@@ -129,12 +129,13 @@ class TestOnRealRuns:
         assert (carry_out(agreed, everything=True), tree(runs)) == (0, before)
 
 
-def test_a_live_run_and_a_queued_one_are_left_alone(project):
+def test_a_live_a_queued_and_a_starting_run_are_left_alone(project):
     running = project.start([*RELIGHT, "run", "sh", "-c", "echo begun; cat"], stdin=subprocess.PIPE)
     assert running.stdout.readline() == "begun\n"
     EventWriter(RunFolder.create(project.path / "relight-runs/waiting")).queued()
+    RunFolder.create(project.path / "relight-runs/starting")
     before = tree(project.path)
-    assert project.relight("clean", "--all", "--yes").stdout.count("it is in use") == 2
+    assert project.relight("clean", "--all", "--yes").stdout.count("it is in use") == 3
     assert tree(project.path) == before
 
 

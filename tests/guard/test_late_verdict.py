@@ -100,7 +100,7 @@ def test_a_skip_ends_as_with_a_gate_that_waits(fault, norm, accelerator, protect
         return state, [(each.action, each.step, each.summary, each.samples) for each in protected.incidents]
 
     late_state, late_incidents = outcome()
-    monkeypatch.setattr("relight.guard.gate.gate.can_judge_on_device", lambda _: False)
+    monkeypatch.setattr("relight.guard.gate.open_verdict.can_judge_on_device", lambda _: False)
     state, incidents = outcome()
     assert_same(late_state, state)
     assert (late_incidents, len(incidents)) == (incidents, 1)

@@ -84,7 +84,9 @@ def _row(cleaning: Cleaning) -> list[str]:
         what = f"nothing: {cleaning.why_untouched}"
     elif cleaning.record:
         others = len(cleaning.foreign_files)
-        what = "the whole run" + (f", except {counted(others, 'file')} that may be yours" if others else "")
+        what = "the whole run"
+        what += f", with {counted(len(cleaning.checkpoints), 'checkpoint')}" if cleaning.checkpoints else ""
+        what += f", except {counted(others, 'file')} that may be yours" if others else ""
     else:
         what = counted(len(cleaning.checkpoints), "checkpoint") if cleaning.checkpoints else "nothing"
         what += f"; keeps step {listed(cleaning.kept_steps)} (--all deletes that too)" if cleaning.kept_steps else ""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from relight.util.files import bytes_of, files_under
 from relight.util.locks import locked
 
 _OWN_FOLDERS = r"(trainings/\d+/)?(checkpoints(/.+)?|ranks(/\d+)?)|trainings(/\d+)?|jobs(/\d+(/pods(/.+)?)?)?"
+_STARTING_S = 60.0  # A new folder has its header a moment before its first event.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,8 @@ def _training_folders(root: RunFolder) -> list[RunFolder]:
 
 
 def _is_in_use(report: Report, trainings: list[RunFolder]) -> bool:
+    if report.run_state.program is None and time.time() - report.folder.last_active < _STARTING_S:
+        return True
     if any(part.status in ("queued", "running") for part in (report, *report.trainings)):
         return True
     # Between two starts of a job, its record says that it has ended.

@@ -1,8 +1,6 @@
 """The gate: before each update it checks the window, and lets the update pass, skips it, or stops the run."""
 
-import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +9,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.violation import Violation
@@ -19,7 +16,8 @@ from relight.guard.advice import NO_SKIP_ADVICE, SKIP_ADVICE, WARN_ADVICE
 from relight.guard.errors import BadBatchError, error_for, incident_in
 from relight.guard.gate.consensus import RankConsensus
 from relight.guard.gate.diagnosis import UpdateDiagnosis, severity_of, undescribed
-from relight.guard.gate.late import LateCheck, Unsuitable, can_judge_on_device
+from relight.guard.gate.late import LateCheck
+from relight.guard.gate.open_verdict import OpenVerdict
 from relight.guard.gate.optimizers import SharedGradients
 from relight.guard.gate.pending_checks import MAX_PENDING_CHECKS, PendingChecks
 from relight.guard.gate.rollback import Rollback
@@ -81,8 +79,8 @@ class Gate(LoopListener):
         self._window = AccumulationWindow()
         self._diagnosis = UpdateDiagnosis(loop, builder, self.weights, self.rollback)
         self._trial: Trial | None = None
-        self._late: LateCheck | None = None
         self._warn_once = WarnOnce("The check before an update")
+        self._late = OpenVerdict(loop, self.weights, self.rollback, self._diagnosis, self._warn_once)
 
     @property
     def awaits_its_thread(self) -> bool:
@@ -122,7 +120,7 @@ class Gate(LoopListener):
             self.is_working = was_working
             return self.last_check
         parameters, skipping = self.gradients.take_for_check(update), self.skips.skipping
-        if was_working and not skipping and can_judge_on_device(update) and self._leave_to_device(update, parameters):
+        if was_working and not skipping and self._late.leave_to_device(update, parameters, self._window, self.policy):
             self.is_working = True
             return Verdict(skip=False, loss=math.nan, is_open=True)
         result, incident = self._close_window(update, [] if skipping else parameters), None
@@ -144,7 +142,7 @@ class Gate(LoopListener):
     @may_sync
     def settle(self) -> None:
         """Wait for a verdict that was left to the device, and act on it. To stop the run it raises."""
-        if found := self._read_late():
+        if found := self._late.read():
             incident, late = found
             if incident.action == "warned":
                 self._warn(incident)
@@ -153,13 +151,11 @@ class Gate(LoopListener):
 
     def begin_step(self) -> None:
         self._trial = None  # It is left over from a step that raised.
-        if self._late:
-            self._late.end_step()
+        self._late.end_step()
 
     def end_step(self) -> None:
         """Judge an update that was on trial. If it has spoiled the weights or the state, take it back and refuse it."""
-        if self._late:
-            self._late.end_step()
+        self._late.end_step()
         if (trial := self._trial) is None:
             return
         self._trial = None
@@ -202,7 +198,7 @@ class Gate(LoopListener):
         self._window.note_backward(outputs)
 
     def on_batch_boundary(self, step: int, *, may_save: bool) -> None:
-        if self._late and self._late.is_ready:  # So a script that waits in each step anyway hears of it sooner.
+        if self._late.is_ready:  # So a script that waits in each step anyway hears of it sooner.
             self.settle()
         if not self._window.is_empty:
             self.flush()
@@ -296,52 +292,6 @@ class Gate(LoopListener):
 
     # The parts of `check`
 
-    def _leave_to_device(self, update: Update, parameters: list[Tensor]) -> bool:
-        """Have the optimizer drop the update if it is bad, and return whether that could be arranged."""
-        # The next forward pass would run on buffers that a skip has yet to put back.
-        may_go_on = self.rollback.can_keep_two_steps and not (self.policy == "skip" and self.rollback.buffers_change)
-        if self.policy == "warn" or self.weights.due or self.weights.spoiled or not may_go_on:
-            return False
-        # A rank that ran ahead of a stalled collective would have an update queued, and could not save its weights.
-        if world_size() > 1 or len(self._loop.optimizers) > 1:
-            return False
-        late = None
-        with self._warn_once, suppress(Unsuitable), torch.no_grad():
-            late = self._window.close_late(functools.partial(LateCheck, update, parameters))
-        if late:
-            schedulers = [each for each in self._loop.models.companions if isinstance(each, LRScheduler)]
-            late.send(self._loop.step, schedulers)
-            self._late, self.weights.gradients_unseen = late, False
-            self.rollback.keep_for_late_verdict()
-        return late is not None
-
-    def _read_late(self) -> tuple[Incident, LateCheck] | None:
-        """Return the incident of the update that was left to the device, if it has one."""
-        if (
-            (late := self._late) is None
-            or self._loop.phase is StepPhase.UPDATING
-            or threading.get_ident() != self._loop.thread
-        ):
-            return None
-        result, verdict = late.read()
-        self._late, incident = None, undescribed(severity_of(result, late.update.scaled), late.step)
-        with self._warn_once:
-            incident = self._diagnosis.incident_of(result, late.parameters, late.update, None)
-        is_dropped = incident is not None and incident.action != "warned"
-        self._loop.note_late_verdict(replace(verdict, skip=is_dropped))
-        self.rollback.end_late_verdict(is_needed=is_dropped)
-        return (replace(incident, step=late.step), late) if incident else None
-
-    def _go_back_to(self, late: LateCheck) -> None:
-        """Undo what the script has done since an update that the device has dropped."""
-        self._window = AccumulationWindow()
-        self._loop.discard_gradients(also_by_hand=True)
-        self.rollback.clear_gradients(late.parameters)
-        with self._warn_once:
-            self.rollback.restore_late()
-        late.restore_settings()
-        self._loop.set_step(late.step)
-
     def _close_window(self, update: Update, parameters: list[Tensor]) -> CheckResult:
         """Return what the window holds. If that check fails, answer at least for the values that were swapped."""
         unseen = self.weights.gradients_unseen = bool(update.graph and update.graph.has_backward)
@@ -424,7 +374,8 @@ class Gate(LoopListener):
         if may_skip and world_size() > 1 and not self.consensus.groups(update.optimizer):
             refusal = "The other ranks cannot be told to skip it too"
         if late and (refusal or not may_skip or incident.phase == "optimizer"):
-            self._go_back_to(late)
+            self._window = AccumulationWindow()
+            self._late.go_back_to(late)
         if incident.phase == "optimizer":  # The weights have been written to, and no skip undoes that.
             self.stop(incident.with_advice(*offers))
         if not may_skip:
