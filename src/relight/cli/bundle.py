@@ -22,7 +22,7 @@ from relight.util.errors import CommandError, RecordError
     help="Where to write it.  [default: relight-bundle-RUN.tar.gz]",
 )
 def bundle(folder: Path | None, output: Path | None) -> None:
-    """Pack one archive for support: the report, the doctor's findings, log tails and stacks.
+    """Pack the report, logs and stacks into one archive for support.
 
     It holds no weights or samples, and credentials are removed. DIR is a run folder or a job's id; without it, the
     newest run under relight-runs/ is packed. Nothing is sent anywhere.

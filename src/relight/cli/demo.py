@@ -17,7 +17,7 @@ from relight.util.files import display_path
 
 @click.command()
 def demo() -> None:
-    """Show a bad batch, a rescue, a kill and a resume, on a small model.
+    """Show a bad batch, a rescue, a kill and a resume.
 
     It works in a new temporary folder, which it leaves for you to look at.
 

@@ -31,7 +31,7 @@ class _Jobs(click.Group):
 
 @click.group(cls=_Jobs, commands=[submit])
 def job() -> None:
-    """Run in the background, on Slurm or on Kubernetes: submit, follow, debug, cancel.
+    """Run in the background, on Slurm or on Kubernetes.
 
     JOB is the id that submit has printed, or a run folder.
 

@@ -33,7 +33,7 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="relight", prog_name="relight")
 def main() -> None:
     """Keep a PyTorch training run from being lost, and say exactly why it failed.
@@ -42,4 +42,5 @@ def main() -> None:
     Example:
       relight run train.py --epochs 3
       relight report
+      relight resume
     """

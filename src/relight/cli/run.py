@@ -131,7 +131,7 @@ def run(
     program: str,
     arguments: tuple[str, ...],
 ) -> None:
-    """Run a training script or any command, unchanged, under protection.
+    """Run any training command, unchanged, under protection.
 
     A bad index becomes an error that names the module, the value and the sample, and however the process ends, the
     weights and the optimizer are saved. COMMAND is a Python script, -m MODULE, or any program; every Python that trains

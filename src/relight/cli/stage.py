@@ -23,10 +23,10 @@ _KEPT = "What has arrived is kept, and the same command goes on from there."
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path, readable=False))
 @click.option("--no-verify", is_flag=True, help="Check only sizes, for a server whose ETags are not MD5 sums.")
 def stage(url: str, folder: Path | None, no_verify: bool) -> None:
-    """Copy data from S3 to a folder: in parallel, verified, and only what is missing.
+    """Copy data from S3 to a folder, verified and in parallel.
 
     DIR defaults to the last part of URL. The server and the credentials come from the usual AWS variables and profiles,
-    such as AWS_ENDPOINT_URL and AWS_PROFILE. Nothing is deleted.
+    such as AWS_ENDPOINT_URL and AWS_PROFILE. Only what is missing is fetched, and nothing is deleted.
 
     \b
     Example:

@@ -19,7 +19,7 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 @click.command()
 def top() -> None:
-    """Show the GPUs, the container's memory and the runs under way, until Ctrl-C.
+    """Show the GPUs, the memory and the live runs, until Ctrl-C.
 
     Each run has its step rate and the trend of its memory. When the output is piped, it is printed once.
 

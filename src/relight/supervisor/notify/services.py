@@ -1,6 +1,7 @@
 """Sending a message to the services that the user's URLs name, through Apprise. No error shows a URL."""
 
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,5 +38,8 @@ def _apprise() -> Any:
     try:
         import apprise
     except ImportError as error:
-        raise CommandError("--notify needs Apprise: pip install apprise") from error
+        raise CommandError(
+            f"--notify needs Apprise in relight's own environment, {sys.prefix}. Run `pip install apprise` there; "
+            "under uv, install relight again with `--with apprise`; under pipx, run `pipx inject relight apprise`."
+        ) from error
     return apprise
