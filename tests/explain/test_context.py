@@ -113,6 +113,7 @@ TRENDS = {
     "a loss that rounds to zero": ("loss 0.0002\nloss 0.0001\n" + "loss 0.0000\n" * 9, None),
     "gradients that stay NaN": (figures(*FALLING, *[(0.0, "nan", 3e-4)] * 5), "non-finite"),
     "a running mean that stays infinite": ("total_loss: 6.71 (inf)  lr: 0.0006\n" * 3, "non-finite"),
+    "gradients that stay zero": (figures(*[(190.3, 0.0, 3e-4)] * 5), "no-learning-signal"),
     "a scaler's first overflows": (figures(*[(2.6, "nan", 0.0)] * 6, *FALLING), None),
     "a schedule that ran out": (figures(*FALLING, *[(0.7, 1.5, 0.0)] * 5), "learning-rate-zero"),
     "a rate printed too short": ("loss 0.7 lr 0.0001\n" + "loss 0.7 lr 0.0000\n" * 9, None),

@@ -18,6 +18,7 @@ _MIN_READINGS = 5  # Fewer may be chance, such as a scaler's first overflows.
 _MIN_LOSSES_NOT_FINITE = 3
 _YOLO_ROW = r"^\s*\d+/\d+ +[\d.]+g +(?=\S+ +\S+ +\S+ )"  # epoch and memory; the losses follow, without names
 _WITH_SPOILED_MEAN = r"(?<=loss: )[\d.]+ \((nan|inf)\)"  # The present value, then the mean over the run.
+_CONVERGED = 0.1  # Below this loss, a true norm may well be printed as 0.
 _BLOWN_UP = 3  # times the best level of the loss
 
 
@@ -43,6 +44,7 @@ _STATES: tuple[tuple[str, str, Callable[[Reading], bool]], ...] = (
     ("non-finite", "The gradient norm is not finite", lambda now: not math.isfinite(now.norm or 0)),
     ("non-finite", "The loss is not finite", lambda now: not math.isfinite(now.loss)),
     ("no-learning-signal", "The loss and the gradient norm are 0", lambda now: now.loss == 0 and now.norm == 0),
+    ("no-learning-signal", "The gradient norm is 0", lambda now: now.norm == 0 and now.loss > _CONVERGED),
     ("learning-rate-zero", "The learning rate is 0", lambda now: now.rate == 0),
     ("no-learning-signal", "The loss is 0", lambda now: now.loss == 0 and now.norm is None and not now.reinforcement),
 )

@@ -228,6 +228,9 @@ ROWS = (
                 near="grad_norm nan|loss nan",
                 note="The gradients or the loss were NaN before, so the model now samples from NaN.",
             ),
+            likely(
+                "normal expects all elements of std >= 0.0", note="A policy's standard deviation is usually NaN here."
+            ),
             likely("ZeroDivisionError", near="apex/amp", note="Apex's loss scale reached zero: every step overflowed."),
             weak("NaN or Inf found in input tensor", in_warnings=True, note="A value sent to TensorBoard is NaN."),
             likely(
