@@ -86,3 +86,12 @@ def test_the_good_step_lies_before_the_first_sign(sign, good_step):
         gradient = 10.0 if sign == "gradient" and step >= 94 else 1.0
         detector.add(step, Reading(1.0 if step < 110 else 9.0 ** (step - 109), gradient), rate)
     assert (detector.rise.has_diverged, detector.rise.good_step) == (True, good_step)
+
+
+def test_after_a_resumed_divergence_is_over_the_coming_losses_set_the_level():
+    detector = DivergenceDetector()
+    detector.resume_diverged(good_step=60, level=1.0)
+    changes = [detector.add(step, Reading(0.5)) for step in range(100, 115)]
+    assert changes[-1] is Change.SETTLES
+    assert detector.add(115, Reading(1.5)) is None
+    assert detector.rise is None

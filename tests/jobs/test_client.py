@@ -172,6 +172,8 @@ def test_pinning_needs_no_repository_and_refuses_what_it_cannot_copy(jobs, proje
     copy = Path(relight.submit("app/helper.py", pin_code=True, gpus=0).wait()["code"]["pinned"])
     assert {path.name for path in copy.iterdir() if path.is_symlink()} == {"data", "weights.bin"}
     assert [path.name for path in (copy / "vendor").iterdir()] == ["inner.py"]
+    script = relight.submit("app/helper.py", f"--config={project.path}/a.yaml", pin_code=True, dry_run=True, dir="run")
+    assert f"--config={project.path}/run/code/a.yaml" in script
     monkeypatch.setattr(pin, "_MAX_ENTRIES", 5)
     with pytest.raises(RuntimeError, match="at most 5 files"):
         relight.submit("app/helper.py", pin_code=True)

@@ -17,6 +17,7 @@ TEMPLATE = """
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms: [{matchExpressions: [{key: zone, operator: Exists}]}]
+      initContainers: [{name: fetch, env: [{name: GIT_TOKEN, value: planted-in-another-container}]}]
       containers:
         - name: main
           env: [{name: DATASET, value: "1e3"}, {name: HF_TOKEN, value: planted-in-the-template}]
@@ -42,11 +43,19 @@ def test_a_dry_run_needs_no_cluster_and_lays_the_options_over_the_template(jobs,
     assert container["args"][-4:] == ["--nproc=2", "train.py", "$$(HOME)", "$(_RELIGHT_ARGUMENT_4_SECRET)"]
     assert container["resources"]["limits"] == {"memory": "8192Mi", "rdma/ib": 1, "nvidia.com/gpu": "2"}
     assert 'value: "1e3"' in text
+    assert pod["spec"]["initContainers"][0]["env"][0]["valueFrom"]["secretKeyRef"]["name"] == name
     (term,) = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][
         "nodeSelectorTerms"
     ]
     assert [each["key"] for each in term["matchExpressions"]] == ["zone", "nvidia.com/gpu.product"]
     assert "NVIDIA-A100-SXM4-80GB" in term["matchExpressions"][1]["values"]
+
+
+def test_a_gpu_type_is_added_to_a_template_whose_affinity_is_empty(jobs, project):
+    options = {"image": "a:1", "volume": "shared:/absent", "pod_template": project.write("spec: {affinity: }", "p")}
+    assert "NVIDIA-H100-PCIe" in relight.submit(
+        project.write(""), on="kubernetes", gpus="h100:1", dry_run=True, **options
+    )
 
 
 def ended(**fields):

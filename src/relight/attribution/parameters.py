@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
+from relight.attribution.names import covering
 from relight.incidents.exceptions import message_of
 from relight.torch_utils import autograd_compat, dist_compat
 from relight.torch_utils.autograd_graph import nodes_from
@@ -38,19 +39,7 @@ def ddp_complaint(error: BaseException) -> str | None:
     message += dist_compat.complaint_of_reducer(parallel)  # Lightning replaces the error's text.
     if not (numbers := re.search(r"did not receive grad for rank \d+:((?: \d+)+)( \.\.\.)?", message)):
         return None
-    unused = listed(_grouped([in_order[int(number)] for number in numbers[1].split()], in_order))
-    return f"In the step before, no gradient reached {unused}{', and more' if numbers[2] else ''}."
-
-
-def _grouped(unused: list[str], every: list[str]) -> list[str]:
-    """Return the names, or if they are many, the largest modules that consist of them."""
-    if len(unused) <= _MAX_NAMES:
-        return unused
-    used = set(every) - set(unused)
-    partly_used = {name[: dot.start()] for name in used for dot in re.finditer(r"\.", name)}
-
-    def largest(name: str) -> str:
-        holders = (name[: dot.start()] for dot in re.finditer(r"\.", name))
-        return next((f"{holder}.*" for holder in holders if holder not in partly_used), name)
-
-    return list(dict.fromkeys(map(largest, unused)))
+    unused = [in_order[int(number)] for number in numbers[1].split()]
+    if len(unused) > _MAX_NAMES:
+        unused = [name if name in unused else f"{name}.*" for name in covering(unused, in_order)]
+    return f"In the step before, no gradient reached {listed(unused)}{', and more' if numbers[2] else ''}."

@@ -27,7 +27,7 @@ from relight.torch_utils.warn_once import WarnOnce
 from relight.util.weak import WeakMap
 
 _MAX_OPTIMIZERS = 32
-_UPDATES_BEFORE_WARNING, _UPDATES_BEFORE_NOTE = 16, 128  # A shorter run is a trial, and a note may yet be refuted.
+_UPDATES_BEFORE_WARNING, _UPDATES_BEFORE_NOTE = 16, 128  # A shorter run is a smoke test; a note may be refuted.
 _UPDATES_TO_CONFIRM = 3
 _PASSES_WITH_WORKER_REPORTS = 4
 
@@ -162,7 +162,7 @@ class Inspector(LoopListener):
         self._report(incident)
 
     def _drop(self, check: Check) -> None:
-        """End a kind of check for all optimizers. Once is enough."""
+        """End a kind of check for all optimizers, so that each fault is said only once."""
         self._kinds = [kind for kind in self._kinds if kind is not type(check)]
         for watched in self._all:
             watched.checks = [each for each in watched.checks if type(each) in self._kinds]

@@ -1,17 +1,20 @@
 """Looking at a few elements of many tensors."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from relight.torch_utils import finite
+from relight.torch_utils.modules import is_dense
+
+_MAX_SAMPLED = 256
+_Item = TypeVar("_Item")
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Return whether the tensor is an ordinary one of real numbers, with some values."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.is_floating_point() and not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
+def thinned_out(items: list[_Item]) -> list[_Item]:
+    """Return at most as many of the items as a check looks at, evenly spread."""
+    return items[:: len(items) // _MAX_SAMPLED + 1]
 
 
 def has_dense_gradient(weight: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""Jobs on this machine or on Slurm, their data, and the bundle for support. Imports no torch."""
+"""Jobs on this machine, on Slurm or on Kubernetes, their data, and the bundle for support. Imports no torch."""

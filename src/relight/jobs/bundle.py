@@ -34,6 +34,8 @@ _FILES = {
     "output-node-*.log": "the end of a further node's output",
     "ranks/*/output.log": "the end of a rank's output",
     "ranks/*/stack.txt": "a rank's Python stack",
+    "trainings/*/events.jsonl": "a further training's events",
+    "trainings/*/ranks/*/stack.txt": "the Python stack of one of its ranks",
     "jobs/*/job.json": "what was submitted, and the git commit",
     "jobs/*/job.sh": "the batch script",
     "jobs/*/job.yaml": "the manifests",

@@ -12,11 +12,11 @@ from relight.jobs import submit
 from relight.jobs.backends.kubernetes.manifests import PYTHON
 from relight.jobs.backends.registry import BACKENDS, backend_of
 from relight.jobs.envs.python_env import own_command
-from relight.jobs.finalize import is_unended, record_end
+from relight.jobs.finalize import is_unended, pauses_of_cancel, record_end
 from relight.jobs.index import all_jobs, find_job
 from relight.jobs.job import Job
 from relight.jobs.logs import read_log
-from relight.jobs.remote import NAME_PATTERN, RemoteJob
+from relight.jobs.remote import NAME_PATTERN, RemoteClient
 from relight.jobs.status import JobStatus, status_of, statuses_of
 from relight.jobs.status_text import status_text
 from relight.record.events.reader import read_run_state
@@ -25,9 +25,6 @@ from relight.supervisor.watchdog.stacks import stacks_text
 from relight.util.console import say
 from relight.util.errors import CommandError
 from relight.util.timeouts import WRITER_WAIT_OF_CANCEL_S
-
-_MAX_CANCEL_WAIT_S = 900.0
-_MAX_PAUSE_S = 3.0
 
 
 class JobClient:
@@ -80,16 +77,12 @@ class JobClient:
             return False
         (scheduler,) = self._backend.statuses([job])
         job.mark_cancelled()  # Before the signal, whose meaning it tells. A controller that starts later finds it too.
-        signalled_phase, deadline, pause_s = None, time.monotonic() + _MAX_CANCEL_WAIT_S, 0.1
+        signalled_phase, pauses = None, pauses_of_cancel(job.id, progress)
         while scheduler.phase != "over":
             if signalled_phase != scheduler.phase:
                 self._backend.stop(job, scheduler, force=force)
                 signalled_phase = scheduler.phase
-            if time.monotonic() > deadline:
-                hint = f"`relight job cancel --force {job.id}` ends it at once."
-                raise CommandError(f"job {job.id} has not ended yet. {hint}")
-            progress(f"waiting for job {job.id} to save and end")
-            time.sleep(pause_s := min(1.3 * pause_s, _MAX_PAUSE_S))
+            next(pauses)
             (scheduler,) = self._backend.statuses([job])
         run_state = read_run_state(job.run)
         for writer in run_state.writers:
@@ -120,14 +113,14 @@ class JobClient:
         return status
 
 
-def find_client(name: str) -> JobClient | RemoteJob:
+def find_client(name: str) -> JobClient | RemoteClient:
     """Return the job's client. For a job on Kubernetes whose folder is not here, that is one that asks the cluster."""
     try:
         return JobClient.find(name)
     except CommandError:
         if not re.fullmatch(NAME_PATTERN, name):
             raise
-    return RemoteJob(name)
+    return RemoteClient(name)
 
 
 def run_path(name: Path) -> Path:

@@ -1,4 +1,7 @@
-"""Records the end of a start that could not record its own."""
+"""Waits for the end of a cancelled job, and records the end of a start that could not record its own."""
+
+import time
+from collections.abc import Callable, Iterator
 
 from relight.incidents.causes.catalogue import CAUSES
 from relight.incidents.incident import Incident
@@ -6,9 +9,12 @@ from relight.jobs.job import Job
 from relight.jobs.logs import tail
 from relight.record.events.reader import RunState, read_run_state
 from relight.record.events.writer import EventWriter
+from relight.util.errors import CommandError
 
 _QUOTED_BYTES = 2000
 _QUOTED_LINES = 5
+_MAX_CANCEL_WAIT_S = 900.0
+_MAX_PAUSE_S = 3.0
 
 
 def is_unended(run_state: RunState) -> bool:
@@ -18,6 +24,16 @@ def is_unended(run_state: RunState) -> bool:
 def lives_here(run_state: RunState) -> bool:
     """Return whether the run has a live process on this machine. Only the back end can tell for other machines."""
     return run_state.outcome is None and any(process.runs_here() for process in run_state.processes)
+
+
+def pauses_of_cancel(job_id: str, progress: Callable[[str], None]) -> Iterator[None]:
+    """Sleep ever longer before each item. Raises CommandError once the job has had its time to save."""
+    deadline, pause_s = time.monotonic() + _MAX_CANCEL_WAIT_S, 0.1
+    while time.monotonic() < deadline:
+        progress(f"waiting for job {job_id} to save and end")
+        time.sleep(pause_s := min(1.3 * pause_s, _MAX_PAUSE_S))
+        yield
+    raise CommandError(f"job {job_id} has not ended yet. `relight job cancel --force {job_id}` ends it at once.")
 
 
 def job_incident(cause: str, summary: str, steps: int | None = None) -> Incident:

@@ -12,7 +12,7 @@ from relight.jobs.backends.kubernetes.backend import KubernetesBackend, delete_j
 from relight.jobs.backends.kubernetes.kubectl import Kubectl
 from relight.jobs.backends.kubernetes.reasons import ClusterView
 from relight.jobs.backends.kubernetes.template import CONTAINER
-from relight.jobs.finalize import job_incident
+from relight.jobs.finalize import job_incident, pauses_of_cancel
 from relight.record.events.reader import RunState
 from relight.record.folder import RunFolder
 from relight.report.report import Report
@@ -23,7 +23,7 @@ from relight.util.errors import CommandError
 NAME_PATTERN = rf"(?:([a-z0-9-]+)/)?({KubernetesBackend.id_pattern})"
 
 
-class RemoteJob:
+class RemoteClient:
     """Stands in for `JobClient`. The name is `ID` or `NAMESPACE/ID`. Every method may raise CommandError."""
 
     poll_interval_s = KubernetesBackend.poll_interval_s
@@ -52,8 +52,8 @@ class RemoteJob:
         fields |= {"nodes": scheduler.nodes, "requeues": None, "workers": [], "protection": None}
         fields |= {"mirror": None, "git": None, "code": None}
         fields["warnings"] = [f"This is only what the cluster knows, since {self._run.path} is not on this machine."]
-        last_words = next(filter(None, (pod.last_words for pod in view.pods)), None)
-        return fields | ({"reason": None} | last_words if last_words else {})
+        final_report = next(filter(None, (pod.final_report for pod in view.pods)), None)
+        return fields | ({"reason": None} | final_report if final_report else {})
 
     def status_text(self) -> str:
         fields = self.status_json()
@@ -90,9 +90,9 @@ class RemoteJob:
         if self._view().status(list).phase == "over":
             return False
         delete_job(self._kubectl, self.id, force=force)
+        pauses = pauses_of_cancel(self.id, progress)
         while self._view().status(list).phase != "over":
-            progress(f"waiting for job {self.id} to save and end")
-            time.sleep(self.poll_interval_s)
+            next(pauses)
         return True
 
     def saved_text(self) -> str:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from relight.util.errors import CommandError
 
+TIME_TO_SAVE_S = 180
+_SHARE_OF_LIMIT = 4
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MIB = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _DNS_NAME = r"[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?"
@@ -55,6 +57,11 @@ class Resources:
 
     def has_option(self, name: str) -> bool:
         return any(word.partition("=")[0] == name for word in self.sbatch)
+
+
+def margin_s(limit_s: int | None) -> int:
+    """Return how long before its time limit a job saves."""
+    return min(TIME_TO_SAVE_S, limit_s // _SHARE_OF_LIMIT) if limit_s else TIME_TO_SAVE_S
 
 
 def parse_gpus(text: str) -> tuple[int, str | None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.torch_utils import compat
+from relight.util.weak import alive
 
 
 class HandUpdate(Optimizer):
@@ -21,11 +22,11 @@ class HandUpdate(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [{"params": _alive(group)} for group in self._groups]
+        return [{"params": alive(group)} for group in self._groups]
 
     def add_weights(self, weights: Sequence[Tensor], on_loss: Callable[[object], None]) -> bool:
         """Add those that are new, and return whether there were any. `on_loss` is called when one is freed."""
-        known = {id(weight) for group in self._groups for weight in _alive(group)}
+        known = {id(weight) for group in self._groups for weight in alive(group)}
         if new := [weakref.ref(weight, on_loss) for weight in weights if id(weight) not in known]:
             self._groups.append(new)
         return bool(new)
@@ -45,7 +46,7 @@ class WeightMarks:
     @property
     def weights(self) -> list[Tensor]:
         """Those that can still be read. FSDP frees the memory under a tensor that it has gathered."""
-        return [weight for weight in _alive(self._weights) if weight.untyped_storage().nbytes()]
+        return [weight for weight in alive(self._weights) if weight.untyped_storage().nbytes()]
 
     def written(self) -> list[Tensor]:
         """Return those that torch has seen a write to."""
@@ -57,10 +58,6 @@ class WeightMarks:
             return written
         norms = _norms(weights := self.weights)
         return [weight for weight in weights if self._norms.get(id(weight)) not in (None, norms[id(weight)])]
-
-
-def _alive(references: Sequence["weakref.ref[Tensor]"]) -> list[Tensor]:
-    return [tensor for reference in references if (tensor := reference()) is not None]
 
 
 def _version(weight: Tensor) -> tuple[int, int]:

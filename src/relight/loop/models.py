@@ -4,7 +4,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -27,9 +26,8 @@ from relight.torch_utils.modules import (
     unwrap,
     unwrapped_path,
 )
-from relight.util.weak import WeakMap, WeakSet
+from relight.util.weak import WeakMap, WeakSet, alive
 
-Instance = TypeVar("Instance")
 ModulePath = tuple[nn.Module, str, nn.Module]  # a module, its path, and the model that the path starts from
 
 _FREE_SEARCH_S = 1.0
@@ -44,10 +42,6 @@ class OptimizerUse:
     thread: int  # the last to step it, or else the one that made it
     stepped: bool = False
     first_step: tuple[str | None, int | None] = (None, None)  # the script's file and line
-
-
-def _alive(references: list[weakref.ref[Instance]]) -> list[Instance]:
-    return [obj for reference in references if (obj := reference()) is not None]
 
 
 class ModelRegistry:
@@ -78,12 +72,12 @@ class ModelRegistry:
     @property
     def roots(self) -> list[nn.Module]:
         """The modules with parameters that are part of no other module."""
-        return _alive(self._roots)
+        return alive(self._roots)
 
     @property
     def companions(self) -> list[object]:
         """The learning rate schedulers and gradient scalers that the last search has found."""
-        return _alive(self._companions)
+        return alive(self._companions)
 
     def parameter_names(self) -> dict[int, str]:
         """Return the name of each model's parameters, by id."""
@@ -126,7 +120,7 @@ class ModelRegistry:
     def with_buffers(self) -> list[nn.Module]:
         """Return the models that have buffers, also frozen ones and losses: a forward pass changes those too."""
         self.search_if_due()
-        return _alive(self._with_buffers)
+        return alive(self._with_buffers)
 
     def search_if_due(self) -> None:
         """Search if an optimizer's model is unknown. A script that makes one in every step must not pay each time."""

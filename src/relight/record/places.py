@@ -83,6 +83,11 @@ def discard_if_finished(folder: RunFolder) -> None:
         discard_snapshots(folder)
 
 
+def latest_trainings(root: RunFolder, whole: RunState | None = None) -> list[RunFolder]:
+    """Return the folders of the command's last few trainings. A sweep may have too many to read them all."""
+    return trainings_in(root, whole)[-_MAX_SEARCHED:]
+
+
 def has_had_place(command: Command, program: Program) -> bool:
     """Return whether this program, as one process, has trained under an earlier start of the command."""
     return _key(program, None) in run_state_if_readable(command.root).trainings.earlier_places.values()
@@ -131,5 +136,5 @@ def _start_in(folder: RunFolder, program: Program) -> None:
 
 
 def _discard_old_snapshots(root: RunFolder, whole: RunState) -> None:
-    for folder in trainings_in(root, whole)[-_MAX_SEARCHED:-_FINISHED_KEPT]:
+    for folder in latest_trainings(root, whole)[:-_FINISHED_KEPT]:
         discard_if_finished(folder)

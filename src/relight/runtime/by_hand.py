@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from relight.guard.gate.gate import Gate
@@ -14,7 +13,7 @@ from relight.torch_utils import compat
 from relight.torch_utils.autograd_graph import leaf_of, nodes_from
 from relight.torch_utils.callsite import optimizer_steps_under_way
 from relight.torch_utils.cuda import may_sync
-from relight.torch_utils.modules import distinct, has_values, parameters_of
+from relight.torch_utils.modules import distinct, is_dense, parameters_of
 from relight.torch_utils.warn_once import WarnOnce
 
 if TYPE_CHECKING:
@@ -95,7 +94,7 @@ class UpdatesByHand:
             # An optimizer that has yet to step is mostly waiting for an accumulation to end.
             is_awaited = not self._update and self._loop.pending_passes >= self._passes
             if not is_awaited and (self._passes <= _SEARCHED_EVERY or not self._passes % _SEARCHED_EVERY):
-                weights = distinct([*weights, *filter(_is_plain, leaves())])
+                weights = distinct([*weights, *filter(is_dense, leaves())])
             if self._update:
                 self._check(self._update)
             if weights:
@@ -152,8 +151,3 @@ class UpdatesByHand:
             self._counted += 1
             self._loop.set_step(self._loop.step + 1)
         self.forget()
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and has_values(tensor) and tensor.is_floating_point()

@@ -27,7 +27,7 @@ class EarlierState:
         self, loop: LoopTracker, checkpointer: Checkpointer, events: EventWriter, memory: SharedMemory
     ) -> None:
         self._loop, self._checkpointer, self._events, self._memory = loop, checkpointer, events, memory
-        self._meetings = itertools.count()
+        self._barriers = itertools.count()
         self._held: int | None = None
 
     def hold(self, good_step: int | None) -> None:
@@ -48,26 +48,28 @@ class EarlierState:
         except RecordError as problem:
             self._events.noted(f"The snapshot from before the divergence is only in memory: {problem}")
         if together:
-            self._meet("")
+            self._wait_for_ranks("")
         return before_divergence(self._events.folder)
 
-    def give_up_later(self, good: Checkpoint) -> None:
-        """Drop the ruined snapshots and take no more of these weights, so that a resume starts from `good`."""
-        self._checkpointer.snapshotter.wait()
-        self._checkpointer.ruined_at = self._loop.step
-        discard_after(good.step, self._memory, self._events.folder)
+    def discard_ruined(self, good: Checkpoint | None) -> None:
+        """Drop the snapshots after `good`, if there is one, and take no more. A resume then starts from it."""
+        if good:
+            self._checkpointer.snapshotter.wait()
+            self._checkpointer.ruined_at = self._loop.step
+            discard_after(good.step, self._memory, self._events.folder)
 
-    def put_back(self, good: Checkpoint | None) -> None:
-        """Load the models and the optimizers' state on all ranks. Raises RecordError on all, and then changes nothing.
+    def put_back(self, good: Checkpoint | None) -> int:
+        """Load the models and the optimizers' state on all ranks, and return the step that they are from.
 
-        The schedulers, the optimizers' settings and the place in the data stay as they are.
+        The schedulers, the optimizers' settings and the place in the data stay as they are. Raises RecordError on all
+        ranks, and then changes nothing.
         """
         problem = ""
         try:
-            objects, source = self._fitting(good)
+            objects, source = self._objects_to_load(good)
         except RecordError as error:
             problem = str(error)
-        if problem := self._meet(problem):
+        if problem := self._wait_for_ranks(problem):
             raise RecordError(problem)
         optimizers = [unwrap_optimizer(obj) for obj in objects.values() if isinstance(obj, Optimizer)]
         groups = [optimizer.param_groups for optimizer in optimizers]
@@ -78,10 +80,11 @@ class EarlierState:
                 gradient.detach().zero_()
         self._checkpointer.snapshotter.wait()
         discard_after(source.step, self._memory, self._events.folder)
-        self._meet("")  # Until all have read the checkpoint, the record of the divergence keeps it.
+        self._wait_for_ranks("")  # Until all have read the checkpoint, the record of the divergence keeps it.
         self._checkpointer.schedule.start_from(None)
+        return source.step
 
-    def _fitting(self, good: Checkpoint | None) -> tuple[dict[str, Any], CheckpointReader]:
+    def _objects_to_load(self, good: Checkpoint | None) -> tuple[dict[str, Any], CheckpointReader]:
         """Return the objects to load by their entries, and the reader. Raises RecordError."""
         if good is None:
             raise RecordError("no snapshot from before it is left")
@@ -97,8 +100,8 @@ class EarlierState:
             good.verify(name)
         return objects, source
 
-    def _meet(self, problem: str) -> str:
+    def _wait_for_ranks(self, problem: str) -> str:
         """Wait for the other ranks, and return the problem of any."""
         if not (self._events.rank_info and distributed.rank_and_size()):
             return problem
-        return max(distributed.exchange(f"divergence/{next(self._meetings)}", problem, self._events.rank_info.attempt))
+        return max(distributed.exchange(f"divergence/{next(self._barriers)}", problem, self._events.rank_info.attempt))

@@ -9,18 +9,17 @@ from pathlib import Path
 
 from relight.record.command import Command
 from relight.record.config import Program
-from relight.record.events.reader import run_state_if_readable, trainings_in
+from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.launchers import number_in, present_launcher
-from relight.record.places import release_place, take_named_place, take_place
+from relight.record.places import latest_trainings, release_place, take_named_place, take_place
 from relight.record.rank_info import RankInfo, launch_named
 from relight.supervisor.watchdog.watchdog import is_aborted
 from relight.util.console import say
 
 _SAVE_WAIT_S = 600.0
 _GRACE_S = 5.0
-_MAX_SEARCHED = 20
 _RANK_0_WAIT_S = 30.0
 _POLL_S = 0.05
 _LAST_WORD_S = 0.3  # for the launcher to learn first of the rank at fault, or of the signal
@@ -114,7 +113,7 @@ class Placement:
 
     def _has_living_trainer(self, rank_info: RankInfo) -> bool:
         """Return whether another process is that rank. This one has then only inherited its variables."""
-        for run_state in map(run_state_if_readable, trainings_in(self.command.root)[-_MAX_SEARCHED:]):
+        for run_state in map(run_state_if_readable, latest_trainings(self.command.root)):
             trainer, group = run_state.trainings.trainers.get(rank_info.rank), run_state.group
             is_same_attempt = group and (group.launch, group.attempt) == (rank_info.launch, rank_info.attempt)
             if is_same_attempt and trainer and trainer.process.pid != os.getpid() and trainer.process.runs_here():

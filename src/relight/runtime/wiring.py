@@ -138,7 +138,7 @@ class Training:
         self.stop.request.repeat_if_missed(lambda: signal.SIGTERM in memory.signals(), self._undo)
 
     def set_policies(self, config: RunConfig) -> None:
-        self._divergence.policy = config.on_divergence
+        self._divergence.response.policy = config.on_divergence
         for training in self.threads.all:
             training.gate.set_policy(config.policy)
 

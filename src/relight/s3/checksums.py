@@ -33,9 +33,8 @@ def _matches_parts(bucket: Bucket, file: Path, wanted: S3Object, digest: str, co
         return None
     if _md5_of_parts(file, [first.size] * (count - 1) + [wanted.size]) == digest:
         return True
-    sizes = [
-        part.size for number in range(1, count + 1) if (part := bucket.part(wanted.key, number))
-    ]  # They may differ.
+    # The parts may differ in size.
+    sizes = [part.size for number in range(1, count + 1) if (part := bucket.part(wanted.key, number))]
     return _md5_of_parts(file, sizes) == digest if sum(sizes) == wanted.size else None
 
 

@@ -107,6 +107,8 @@ class Mirror:
         index = self._own_index()
         newest = next(iter(list_checkpoints(folder)[0]), None)
         try:
+            if newest and read_run_state(folder).divergence:
+                self._drop_ruined(index, newest)
             if newest and all(entry.created < newest.created for entry in index.checkpoints):
                 self._send_checkpoint(newest, index, folder)
                 self._own_index()  # Another job may have taken over during the upload.
@@ -118,10 +120,15 @@ class Mirror:
         self._remove_others(index)
         return index.checkpoints[0].step if index.checkpoints else None
 
+    def _drop_ruined(self, index: MirrorIndex, newest: Checkpoint) -> None:
+        """Forget the checkpoints that the run has discarded after a divergence, or a resume would fetch them back."""
+        index.checkpoints = [entry for entry in index.checkpoints if entry.created <= newest.created]
+        self._write(_INDEX, index.text().encode())
+
     def _send_checkpoint(self, checkpoint: Checkpoint, index: MirrorIndex, folder: RunFolder) -> None:
         name = _free_name(checkpoint.step, {entry.name for entry in index.checkpoints})
         self._remove_others(index)  # What an interrupted upload has left.
-        with _pinned(checkpoint, folder) as files:
+        with _hard_linked(checkpoint, folder) as files:
             for relative in sorted(files, key=lambda file: file == MANIFEST):
                 self._write(f"checkpoints/{name}/{relative}", files[relative])
         entry = MirroredCheckpoint(name, checkpoint.step, checkpoint.created)
@@ -194,18 +201,18 @@ def _adopt(arrived: Checkpoint, folder: RunFolder) -> Checkpoint:
 
 
 @contextmanager
-def _pinned(checkpoint: Checkpoint, folder: RunFolder) -> Iterator[dict[str, Path]]:
+def _hard_linked(checkpoint: Checkpoint, folder: RunFolder) -> Iterator[dict[str, Path]]:
     """Yield hard links to the checkpoint's files, which keep them if it is pruned before a slow upload ends."""
-    pins = folder.path / ".mirroring"
-    shutil.rmtree(pins, ignore_errors=True)
+    links = folder.path / ".mirroring"
+    shutil.rmtree(links, ignore_errors=True)
     files = {str(path.relative_to(checkpoint.path)): path for path in checkpoint.path.rglob("*") if path.is_file()}
     with suppress(OSError):  # Not every file system has hard links.
-        pins.mkdir(mode=0o700)
+        links.mkdir(mode=0o700)
         for number, (relative, path) in enumerate(files.items()):
-            os.link(path, pins / str(number))
-            files[relative] = pins / str(number)
+            os.link(path, links / str(number))
+            files[relative] = links / str(number)
     try:
         read_checkpoint(checkpoint.path)  # It was not pruned while its files were being listed.
         yield files
     finally:
-        shutil.rmtree(pins, ignore_errors=True)
+        shutil.rmtree(links, ignore_errors=True)

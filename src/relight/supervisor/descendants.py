@@ -10,6 +10,7 @@ from relight.record.config import RunConfig
 from relight.record.events.reader import ChangingRunState, run_state_if_readable, trainings_in
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
+from relight.record.places import latest_trainings
 from relight.supervisor.unfollowed import UnfollowedSearch
 from relight.util.console import say
 from relight.util.files import replace_file
@@ -18,7 +19,6 @@ from relight.util.signals import ORDERS_TO_STOP
 _LOOK_EVERY_S = 2.0
 _RANKS_WAIT_S = 30.0
 _POLL_S = 0.02
-_MAX_SEARCHED = 20
 
 
 class Descendants:
@@ -92,7 +92,7 @@ class Descendants:
     def _look(self, *, search: bool) -> bool:
         """Say what is not protected, and return whether a protected process trains. Beside one, others are helpers."""
         folder = self._folder.followed()
-        latest = map(run_state_if_readable, trainings_in(folder, self._state.of(folder))[-_MAX_SEARCHED:])
+        latest = map(run_state_if_readable, latest_trainings(folder, self._state.of(folder)))
         trainers = (trainer for run_state in latest for trainer in run_state.trainings.trainers.values())
         if search and not (is_training := any(trainer.process.may_be_alive() for trainer in trainers)):
             for what, why in self._search.new_gaps():

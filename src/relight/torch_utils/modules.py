@@ -164,6 +164,13 @@ def has_values(parameter: Tensor) -> bool:
     return not (nn.parameter.is_lazy(parameter) or parameter.is_meta or compat.is_fake(parameter))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether the tensor is an ordinary one of real numbers, with some values."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    has_storage = is_plain and not tensor.is_meta and compat.storage_id(tensor) != 0
+    return has_storage and tensor.is_floating_point() and tensor.untyped_storage().nbytes() > 0
+
+
 def is_trainable(parameter: Tensor) -> bool:
     """Return whether an optimizer's step may change the parameter. A frozen one may be of any dtype or class."""
     return has_values(parameter) and (parameter.requires_grad or parameter.grad is not None)

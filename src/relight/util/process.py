@@ -7,6 +7,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -122,6 +123,12 @@ def exit_code_of(pid: int, handle: int | None) -> int | None:
 def shell_exit_code(returncode: int) -> int:
     """Return a child's exit code as a shell reports it: 128 plus the number of a signal that ended it."""
     return returncode if returncode >= 0 else 128 - returncode
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def die_with_parent(parent: int, number: int) -> None:

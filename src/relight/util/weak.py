@@ -1,7 +1,7 @@
 """A weak mapping for the script's objects, which may be unhashable or compare in their own way."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key")
@@ -53,3 +53,8 @@ class WeakSet(WeakMap[Key, None]):
     def add(self, *keys: Key) -> None:
         for key in keys:
             self[key] = None
+
+
+def alive(references: Iterable[weakref.ref[Key]]) -> list[Key]:
+    """Return the objects that are still there."""
+    return [obj for reference in references if (obj := reference()) is not None]

@@ -12,11 +12,11 @@ from typing import Any
 
 from relight.diagnose.doctor import describe, probe
 from relight.diagnose.doctor.facts import UnreadableInput
+from relight.diagnose.doctor.load_errors import MAX_ERROR_CHARACTERS
 from relight.util.errors import reason
 
 _DESCRIBE_TIMEOUT_S = 60
 _PROBE_TIMEOUT_S = 180
-_MAX_ERROR_CHARACTERS = 400
 
 # `-c` puts the working folder on the path, where a checkout of torch or a json.py would shadow the real one.
 _PREAMBLE = "import sys; sys.path[:] = [folder for folder in sys.path if folder]\n"
@@ -90,4 +90,4 @@ def _marked(output: str, mark: str) -> list[str]:
 
 
 def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2][:_MAX_ERROR_CHARACTERS]
+    return text.strip().rpartition("\n")[2][:MAX_ERROR_CHARACTERS]

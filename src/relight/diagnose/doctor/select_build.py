@@ -83,7 +83,7 @@ def choose_build(environment: Environment) -> BuildChoice:
     pinned = recommend(environment, build.release, build.variant, ["torchvision", *environment.companions])
     install = f"Install {build}, the newest official build that fits:\n  {pinned.command}"
     conditions = _conditions(environment, needs, build)
-    newer = _builds_after_changes(needs, build) or [_nothing_newer(needs, build)]
+    newer = [_would_fit(needs, each) for each in _builds_after_changes(needs, build)] or [_nothing_newer(needs, build)]
     return BuildChoice(recommend=pinned, advice=("\n".join([install, *conditions]), "\n".join(newer)))
 
 
@@ -121,18 +121,22 @@ def _conditions(environment: Environment, needs: _Constraints, build: Build) -> 
     return lines
 
 
-def _builds_after_changes(needs: _Constraints, fitting: Build | None) -> list[str]:
-    """Name the newer builds that a change would allow, if it gains more than a smaller change does."""
+def _builds_after_changes(needs: _Constraints, fitting: Build | None) -> list[Build]:
+    """Return the newer builds that a change would allow, if it gains more than a smaller change does."""
     reached: dict[tuple[str, ...], Numbers] = {(): fitting.release if fitting else ()}
-    lines = []
+    found = []
     for count in (1, 2, 3):
         for changing in combinations(("python", "driver", "glibc"), count):
             with_fewer = max(release for fields, release in reached.items() if set(fields) < set(changing))
             build = needs.best(changing)
             if build and build.release > with_fewer:
                 reached[changing] = build.release
-                lines.append(f"With {listed(list(needs.unmet(build).values()))}, {build} would fit.")
-    return lines
+                found.append(build)
+    return found
+
+
+def _would_fit(needs: _Constraints, build: Build) -> str:
+    return f"With {listed(list(needs.unmet(build).values()))}, {build} would fit."
 
 
 def _nothing_newer(needs: _Constraints, build: Build) -> str:
@@ -142,8 +146,9 @@ def _nothing_newer(needs: _Constraints, build: Build) -> str:
 
 
 def _when_none_fits(environment: Environment, needs: _Constraints) -> tuple[str, ...]:
-    if changes := _builds_after_changes(needs, None):
-        if any("Python" in change for change in changes):
+    if within_reach := _builds_after_changes(needs, None):
+        changes = [_would_fit(needs, build) for build in within_reach]
+        if any("python" in needs.unmet(build) for build in within_reach):
             changes.append("conda installs another Python without root: conda create -n NAME python=VERSION")
         return ("\n".join(["No official build fits this GPU, driver, Python and system together.", *changes]),)
     apart = {gpu: replace(needs, capabilities=(gpu,)).best() for gpu in needs.capabilities}

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from relight.health.names import covering
+from relight.attribution.names import covering
 from relight.health.worker_seeds import WorkerSeeds
 from relight.loop.listener import Verdict
 from relight.loop.tracker import LoopTracker
@@ -30,7 +30,7 @@ class Observed:
 
     loop: LoopTracker
     worker_seeds: WorkerSeeds
-    attempt: Callable[[], str]  # A launcher may keep its store through restarts.
+    attempt: Callable[[], str]  # Its name keeps the keys of restarts apart in a store that outlasts them.
     verdict: Verdict | None = None  # the latest that has been read
 
     def names_of(self, parameters: list[Tensor]) -> list[str]:
@@ -53,16 +53,16 @@ class Check:
     def __init__(self, observed: Observed) -> None:
         self.observed = observed
         self.finding: Finding | None = None
-        self.has_suspect = False  # which an early next inspection could confirm
+        self.has_suspect = False  # Setting it asks for an early next inspection, to confirm the suspect.
 
     def inspect(self, optimizer: Optimizer) -> None:
         """Look closely, right after an update. This is called at a few early ones, and then ever more rarely."""
 
     def on_backward(self, optimizer: Optimizer) -> None:
-        """A backward pass is about to run, between an inspection and the optimizer's next update."""
+        """Look before a backward pass. This is called only between an inspection and the optimizer's next update."""
 
     def on_update(self, optimizer: Optimizer) -> None:
-        """The optimizer has stepped. This is called every time, and has to be cheap."""
+        """Look after every update of the optimizer, which has to be cheap."""
 
     def on_end(self) -> None:
-        """The script has ended well."""
+        """Look a last time, when the script has ended well."""

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from relight.health.checks.base import Check, Finding, Observed
 from relight.torch_utils import module_compat
-from relight.torch_utils.modules import joined, modules_in, parameters_in, parameters_of, unwrap
+from relight.torch_utils.modules import in_training_mode, joined, modules_in, parameters_in, parameters_of, unwrap
 from relight.util.format import listed
 
 
@@ -37,9 +37,9 @@ class LeftInEvalMode(Check):
     def _in_eval_mode(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         """Yield the outermost modules that are in eval mode with all their parts. A norm alone is frozen on purpose."""
         children = module_compat.own_children(module)
-        if _is_training(module):
+        if in_training_mode(module):
             self._once_training.add(id(module))
-        elif children and not any(map(_is_training, modules_in(module))):
+        elif children and not any(map(in_training_mode, modules_in(module))):
             yield path, module
             return
         for name, child in children:
@@ -56,10 +56,6 @@ class LeftInEvalMode(Check):
             is_bug=bool(left),
             module=(left or found)[0][0] or None,
         )
-
-
-def _is_training(module: nn.Module) -> bool:
-    return bool(module_compat.attributes_of(module).get("training", True))
 
 
 def _switched_off_in(module: nn.Module) -> list[str]:

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.health.checks.base import Check, Finding, Observed
-from relight.health.sampling import elements_in, has_dense_gradient, is_dense, norms_of
+from relight.health.sampling import elements_in, has_dense_gradient, norms_of
 from relight.torch_utils import compat
-from relight.torch_utils.modules import distinct, parameters_in, parameters_of
+from relight.torch_utils.modules import distinct, is_dense, parameters_in, parameters_of
 from relight.util.format import listed
 
 _INSPECTIONS_WITHOUT_GRADIENT = 4
@@ -26,25 +26,22 @@ class NotInOptimizer(Check):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
         self._norms: dict[int, tuple[float, float]] = {}  # of each suspect and its gradient, at the last inspection
-        self._is_cleared = False
+        self._is_ruled_out = False
 
     def inspect(self, optimizer: Optimizer) -> None:
+        if self._is_ruled_out:
+            return
         models = self.observed.loop.models
         owned = set(map(id, models.parameters))
         others = distinct([each for root in models.roots for each in parameters_in(root) if id(each) not in owned])
-        suspects = [each for each in others if each.is_leaf and has_dense_gradient(each)]
-        suspects = [] if self._is_cleared else [each for each in suspects if each.requires_grad]
-        norms = norms_of([*suspects, *(each.grad for each in suspects if each.grad is not None)])
-        before, self._norms = (
-            self._norms,
-            dict(zip(map(id, suspects), zip(norms, norms[len(suspects) :], strict=False), strict=True)),
-        )
+        suspects = [each for each in others if each.is_leaf and each.requires_grad and has_dense_gradient(each)]
+        norms = norms_of(part for each in suspects for part in (each, each.grad) if part is not None)
+        now = {id(each): (norms[2 * at], norms[2 * at + 1]) for at, each in enumerate(suspects)}
+        before, self._norms = self._norms, now
         seen = [each for each in suspects if id(each) in before]
         # Something else updates them, as a copy in float32 does.
-        self._is_cleared |= any(before[id(each)][0] != self._norms[id(each)][0] for each in seen)
-        left_out = (
-            [] if self._is_cleared else [each for each in seen if before[id(each)][1] != self._norms[id(each)][1]]
-        )
+        self._is_ruled_out = any(before[id(each)][0] != now[id(each)][0] for each in seen)
+        left_out = [each for each in seen if before[id(each)][1] != now[id(each)][1] and not self._is_ruled_out]
         self.has_suspect = bool(suspects) and not seen
         self.finding = self._describe(left_out) if left_out else None
 
@@ -93,7 +90,7 @@ class NoGradient(Check):
         return Finding(
             summary=f"The parameters of {listed(names)} are trainable and in the optimizer, but have had no gradient "
             "at any step that was inspected.",
-            cure="If they are to learn, see that the forward pass uses them, and look behind them for detach(), "
+            cure="If they are to learn, see that the forward pass uses them, and look downstream for detach(), "
             "no_grad, .data, torch.tensor(...), argmax, or a checkpoint that lacks use_reentrant=False. If not, call "
             "requires_grad_(False) on them.",
             is_bug=len(missed) == len(trainable) or leading >= max(2, len(trainable) / 10),
@@ -102,7 +99,7 @@ class NoGradient(Check):
 
 
 class NeverCleared(Check):
-    """Finds gradients that are the same at every backward pass after an update, so that the next ones add to them."""
+    """Finds gradients that nothing clears between an update and the next, so that new ones are added to them."""
 
     name = "gradients-never-cleared"
 

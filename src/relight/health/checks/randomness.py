@@ -30,19 +30,16 @@ class SameRandomness(Check):
 
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
-        self._passes: set[tuple[int, int]] = set()
+        self._passes: set[tuple[int, int]] = set()  # each by its dataset's id and its base seed
         self._first_step = observed.loop.step - 1
 
     def inspect(self, optimizer: Optimizer) -> None:
-        if (
-            self.finding
-            or (trained := _trained_batch(self.observed.loop)) is None
-            or not trained[0].loader.from_workers
-        ):
+        trained = _trained_batch(self.observed.loop)
+        if self.finding or trained is None or not trained[0].loader.from_workers:
             return
         self._passes.add((id(trained[0].fetcher.dataset), loader_compat.base_seed_of(trained[1])))
-        reports = [each for each in self.observed.worker_seeds.reports() if each[:2] in self._passes]
-        reports = [each for each in reports if each.step >= self._first_step]
+        reports = [each for each in self.observed.worker_seeds.reports() if each.step >= self._first_step]
+        reports = [each for each in reports if (each.dataset, each.base_seed) in self._passes]
         pairs = [pair for pair in itertools.combinations(reports, 2) if pair[0].dataset == pair[1].dataset]
         for name in dict.fromkeys(name for report in reports for name in report.streams):
             alike = [(one, other) for one, other in pairs if one.streams.get(name, -1) == other.streams.get(name)]
@@ -56,10 +53,8 @@ def _describe(generator: str, alike: list[tuple[WorkerReport, WorkerReport]]) ->
         return None
     where = " and ".join(["worker of the loader"] * in_workers + ["epoch"] * in_epochs)
     if generator.startswith("dataset."):
-        cure = (
-            "Each worker gets a copy of it: seed it in a worker_init_fn from torch.utils.data.get_worker_info().seed, "
-        )
-        cure += "or draw from torch's global generator."
+        cure = "Each worker gets a copy of it: seed it in a worker_init_fn from "
+        cure += "torch.utils.data.get_worker_info().seed, or draw from torch's global generator."
     else:
         cure = "torch gives each worker a new seed in each epoch: in a worker_init_fn, seed only from "
         cure += "torch.utils.data.get_worker_info().seed, and do not set the same seed before each epoch."
@@ -75,7 +70,7 @@ class SameOrder(Check):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
         self._first_batches: dict[tuple[int, int], tuple[int, list[int]]] = {}  # with their step, by sampler and place
-        self._bits = 0.0
+        self._bits = 0.0  # how unlikely the repeats so far would be by chance
 
     def inspect(self, optimizer: Optimizer) -> None:
         if (trained := _trained_batch(self.observed.loop)) is None or trained[0].updates > 1:

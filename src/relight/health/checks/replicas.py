@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from relight.health.checks.base import Check, Finding, Observed
-from relight.health.sampling import elements_in, is_dense, sample_of
+from relight.health.sampling import elements_in, sample_of, thinned_out
 from relight.torch_utils import dist_compat, distributed, loader_compat
 from relight.torch_utils.finite import read_scalars
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
+from relight.torch_utils.modules import is_dense, modules_in, parameters_in, parameters_of
 from relight.util.format import listed
 
 _SAMPLE = 4
-_MAX_SAMPLED = 256
 _MAX_RANKS = 8
 _SMALL_SHARE = 0.1
 
@@ -25,8 +24,8 @@ _SMALL_SHARE = 0.1
 class ReplicasDrifted(Check):
     """Compares a few values of each trained tensor among the first ranks.
 
-    They leave them in the store, where rank 0 reads them at a later inspection. So no rank waits, and it works for
-    ranks that have fallen out of step.
+    Each rank leaves its values in the process group's store, where rank 0 reads them at a later inspection. So no rank
+    waits, and it works for ranks that have fallen out of step.
     """
 
     name = "replicas-drifted"
@@ -42,11 +41,7 @@ class ReplicasDrifted(Check):
         if size == 1 or rank >= _MAX_RANKS:
             return
         weights = [each for each in parameters_of(optimizer) if is_dense(each) and each.requires_grad]
-        named = {
-            f"{at}{list(each.shape)}": each
-            for at, each in enumerate(weights)
-            if not at % (len(weights) // _MAX_SAMPLED + 1)
-        }
+        named = {f"{at}{list(each.shape)}": each for at, each in thinned_out(list(enumerate(weights)))}
         samples = [sample_of(each, _SAMPLE).float() for each in named.values()]
         numbers = iter(read_scalars(samples))
         values = {key: [next(numbers) for _ in range(len(sample))] for key, sample in zip(named, samples, strict=True)}

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from relight.health.checks.base import Check, Finding, Observed
-from relight.health.sampling import has_dense_gradient, sample_of
+from relight.health.sampling import has_dense_gradient, sample_of, thinned_out
 from relight.torch_utils.finite import read_scalars
 from relight.torch_utils.modules import learning_rate_of, parameters_of
 from relight.util.format import listed
@@ -14,7 +14,6 @@ _STEPS_AT_ZERO = 50
 _STEPS_AT_ZERO_FROM_START = 500  # A warm-up by epochs spends its first at 0.
 _SHARE_AT_ZERO = 0.05  # A schedule may end a little early.
 _SAMPLE = 128
-_MAX_SAMPLED = 256
 _MOST_STUCK, _MANY_STUCK = 0.6, 0.25
 
 
@@ -29,17 +28,14 @@ class RateIsZero(Check):
 
     def on_update(self, optimizer: Optimizer) -> None:
         self._steps += 1
-        if learning_rate_of(optimizer) or any(
-            learning_rate_of(optimizer, at) for at in range(len(optimizer.param_groups))
-        ):
+        if learning_rate_of(optimizer) or any(_rates_of(optimizer)):  # The first group mostly settles it.
             self._at_zero, self.finding = 0, None
             return
         self._since = self._since if self._at_zero else self.observed.loop.step - 1
         self._at_zero += 1
         from_start = self._at_zero == self._steps
-        if self._at_zero >= (
-            _STEPS_AT_ZERO_FROM_START if from_start else max(_STEPS_AT_ZERO, _SHARE_AT_ZERO * self._steps)
-        ):
+        patience = _STEPS_AT_ZERO_FROM_START if from_start else max(_STEPS_AT_ZERO, _SHARE_AT_ZERO * self._steps)
+        if self._at_zero >= patience:
             self.finding = self._describe()
 
     def on_end(self) -> None:
@@ -67,14 +63,14 @@ class UpdatesRoundAway(Check):
         super().__init__(observed)
         self._before: dict[int, Tensor] = {}
         self._rates: list[float] = []
-        self._is_cleared = False
+        self._is_ruled_out = False
 
     def inspect(self, optimizer: Optimizer) -> None:
         weights = [each for each in parameters_of(optimizer) if each.dtype in (torch.bfloat16, torch.float16)]
         weights = [each for each in weights if has_dense_gradient(each)]
-        weights = [] if self._is_cleared else weights[:: len(weights) // _MAX_SAMPLED + 1]
+        weights = [] if self._is_ruled_out else thinned_out(weights)
         before, self._before = self._before, {id(each): sample_of(each, _SAMPLE) for each in weights}
-        rates, self._rates = self._rates, [learning_rate_of(optimizer, at) for at in range(len(optimizer.param_groups))]
+        rates, self._rates = self._rates, _rates_of(optimizer)
         is_warming_up = any(now > then for then, now in zip(rates, self._rates, strict=False))
         if is_warming_up or not any(self._rates) or not (weights := [each for each in weights if id(each) in before]):
             return
@@ -84,7 +80,7 @@ class UpdatesRoundAway(Check):
         ]
         share = sum(part * each.numel() for each, part in shares) / (sum(each.numel() for each, _ in shares) or 1)
         # Any schedule's last updates are too small, so one look at the full rate settles it.
-        self._is_cleared = share < _MOST_STUCK
+        self._is_ruled_out = share < _MOST_STUCK
         stuck = [each for each, part in shares if part >= min(share, _MOST_STUCK) or part == 1]
         stuck = stuck if share >= _MANY_STUCK else [each for each, part in shares if part == 1]
         self.finding = self._describe(stuck, share, optimizer) if stuck else None
@@ -106,3 +102,7 @@ class UpdatesRoundAway(Check):
             is_bug=share >= _MOST_STUCK and type(optimizer).__module__.startswith("torch.optim."),
             module=names[0],
         )
+
+
+def _rates_of(optimizer: Optimizer) -> list[float]:
+    return [learning_rate_of(optimizer, at) for at in range(len(optimizer.param_groups))]

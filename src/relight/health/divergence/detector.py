@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from relight.health.divergence.forewarning import Forewarning
+from relight.health.divergence.early_signs import STEPS_PER_LEVEL, USUAL_STEPS, EarlySigns
 
-_USUAL_STEPS = 64
-_STEPS_PER_LEVEL = 16
 _MIN_UNTRAINED = 0.1  # A loss may well begin at 0, as a distance from the first weights does.
 _BLOWN_UP, _EXPLODED = 4, 1000  # times the untrained loss
 _WEIGHTS_GREW, _WEIGHTS_JUMPED = 1.25, 1.5  # times their norm before the rise
 _JUMP_STEPS = 10
-_HALF_PATIENCE = 15
+_WINDOW_STEPS = 15  # A loss stays up if its median hardly falls from one window to the next.
 _RECOVERY_STEPS = 100  # A loss that falls fast enough to be back within these is waited for.
 _MAX_RISE_STEPS, _MAX_HIGH_RISE_STEPS = 100, 500
 
@@ -54,22 +52,27 @@ class DivergenceDetector:
     """Takes a loss for diverged if updates have driven it far above that of the untrained model, and it stays up.
 
     A new fold, a warm restart or new labels bring it back to about where it began, and a new task moves it in one jump
-    that the weights have no part in. A loss that is no measure of progress counts only if it explodes.
+    that the weights have no part in. A GAN's loss, or any other that is no measure of progress, counts
+    only if it explodes.
     """
 
     def __init__(self, is_no_measure: Callable[[], bool] = lambda: False) -> None:
         self.rise: Rise | None = None
         self.level = math.inf  # up to which a loss is usual
-        self.untrained = math.inf
+        self.untrained = math.inf  # the first loss, which stands for that of the untrained model
         self._is_no_measure = is_no_measure
-        self._usual: deque[float] = deque(maxlen=_USUAL_STEPS)
-        self._count, self._forewarning = 0, Forewarning()
+        self._usual: deque[float] = deque(maxlen=USUAL_STEPS)
+        self._count, self._signs = 0, EarlySigns()
         self._is_erratic = self._has_been_negative = False
 
     @property
     def good_step(self) -> int | None:
         """The step whose snapshot, or an earlier one, is to be held. None while there is no sign of a rise."""
-        return self.rise.good_step if self.rise else self._forewarning.good_step
+        return self.rise.good_step if self.rise else self._signs.good_step
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.rise is not None and self.rise.has_diverged
 
     def is_blown_up(self, loss: float) -> bool:
         return loss > _BLOWN_UP * self.untrained
@@ -95,9 +98,9 @@ class DivergenceDetector:
             return None
         if self.rise:
             return self._follow(self.rise, reading)
-        self._forewarning.add(step, learning_rate, reading.gradient)
+        self._signs.add(step, learning_rate, reading.gradient)
         if loss > self.level:
-            announced = self._forewarning.good_step
+            announced = self._signs.good_step
             good_step = step - 1 if announced is None else min(announced, step - 1)
             self.rise = Rise(step=step, good_step=good_step, usual=median(self._usual), first=reading)
         elif math.isfinite(loss):
@@ -114,25 +117,23 @@ class DivergenceDetector:
 
     def resume_diverged(self, good_step: int, level: float) -> None:
         """Take up a divergence that an earlier process has found."""
-        self.rise, self.level = (
-            Rise(step=good_step + 1, good_step=good_step, usual=level, first=Reading(math.inf), has_diverged=True),
-            level,
-        )
+        self.rise = Rise(step=good_step + 1, good_step=good_step, usual=level, first=Reading(math.inf))
+        self.rise.has_diverged, self.level = True, level
 
     def forget_rise(self) -> None:
-        self.rise = None
-        self._forewarning.forget()
+        self._settle()
+        self._signs.forget()
 
     def _add_usual(self, loss: float) -> None:
         if not self._count:
             self.untrained = max(abs(loss), _MIN_UNTRAINED)
         self._usual.append(loss)
         self._count += 1
-        if self._count < _STEPS_PER_LEVEL or not self._count % _STEPS_PER_LEVEL:
+        if self._count < STEPS_PER_LEVEL or not self._count % STEPS_PER_LEVEL:
             losses = sorted(self._usual)
             low, high = losses[len(losses) // 10], losses[len(losses) * 9 // 10]
             self._has_been_negative |= losses[0] < 0
-            usual = max(high, -low) if self._count >= _STEPS_PER_LEVEL else math.inf  # A few say little of the noise.
+            usual = max(high, -low) if self._count >= STEPS_PER_LEVEL else math.inf  # A few say little of the noise.
             self.level = min(2 * usual + self.untrained / 20, _BLOWN_UP * self.untrained)
 
     def _follow(self, rise: Rise, reading: Reading) -> Change | None:
@@ -140,12 +141,11 @@ class DivergenceDetector:
         losses.append(reading.loss)
         rise.peak, rise.growth = max(rise.peak, reading.loss), max(rise.growth, reading.growth)
         if rise.has_diverged:
-            del losses[:-_HALF_PATIENCE]
-            return self._settle() if len(losses) == _HALF_PATIENCE and median(losses) <= self.level else None
+            del losses[:-_WINDOW_STEPS]
+            return self._settle() if len(losses) == _WINDOW_STEPS and median(losses) <= self.level else None
         if sum(loss <= self.level for loss in losses[-_JUMP_STEPS:]) > min(len(losses), _JUMP_STEPS) / 2:
-            self._is_erratic |= len(self._usual) < _STEPS_PER_LEVEL and self.is_blown_up(
-                max(rise.first.loss, rise.peak)
-            )
+            is_early = len(self._usual) < STEPS_PER_LEVEL
+            self._is_erratic |= is_early and self.is_blown_up(max(rise.first.loss, rise.peak))
             return self._settle()
         if self.has_harmed_weights and (self._runs_away(rise) or self._stays_up(losses)):
             rise.has_diverged = True
@@ -171,12 +171,12 @@ class DivergenceDetector:
         return last == math.inf or (is_growing and last > _EXPLODED * self.untrained)
 
     def _stays_up(self, losses: list[float]) -> bool:
-        if len(losses) < 2 * _HALF_PATIENCE:
+        if len(losses) < 2 * _WINDOW_STEPS:
             return False
-        before, now = median(losses[-2 * _HALF_PATIENCE : -_HALF_PATIENCE]), median(losses[-_HALF_PATIENCE:])
+        before, now = median(losses[-2 * _WINDOW_STEPS : -_WINDOW_STEPS]), median(losses[-_WINDOW_STEPS:])
         fall = now / before if 0 < now < before else 1
         limit = self.level if self._measures_progress() else _BLOWN_UP * self.untrained
-        return bool(now * fall ** (_RECOVERY_STEPS / _HALF_PATIENCE) > limit)
+        return bool(now * fall ** (_RECOVERY_STEPS / _WINDOW_STEPS) > limit)
 
     def _accept(self, rise: Rise) -> Change:
         """Take the rise's level for the usual one."""
@@ -188,5 +188,7 @@ class DivergenceDetector:
         return self._settle()
 
     def _settle(self) -> Change:
+        if not self._usual:  # The level is an earlier process's. The coming losses set a new one.
+            self.level = math.inf
         self.rise = None
         return Change.SETTLES

@@ -1,4 +1,4 @@
-"""What the training itself tells of a rise of the loss: whether its weights have grown, and what kind it is."""
+"""Evidence on a rise of the loss: whether the weights have grown, and whether this is reinforcement learning."""
 
 import math
 import re

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from statistics import median
 from typing import Any, NamedTuple
 
+from relight.attribution.names import layer_of
 from relight.health.divergence.detector import Rise
-from relight.health.names import layer_of
 from relight.incidents.incident import Incident
 from relight.loop.data.batches import samples_of
 from relight.loop.listener import GradientSizes

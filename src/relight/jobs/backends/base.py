@@ -9,6 +9,7 @@ from relight.jobs.request import Resources
 from relight.util.errors import CommandError
 
 StopReason = Literal["none", "requeued", "preempted", "evicted", "timed-out", "cancelled"]
+LOST_A_POD = "lost a pod (evicted, deleted, suspended or killed)"  # what "evicted" stands for
 
 
 class UnconfirmedSubmission(CommandError):

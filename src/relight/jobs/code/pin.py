@@ -44,7 +44,7 @@ class Pin:
         self._root, files = project_files(self._cwd, _LISTING_WAIT_S)
         self._files = set(files)
         self._folders = {folder for file in (*files, self._relative(self._cwd) / "_") for folder in file.parents}
-        self._links = list(self._others())
+        self._links = list(self._uncopied())
         self._check_size()
         self._check_paths()
 
@@ -60,9 +60,10 @@ class Pin:
         return program, Pinned(source=str(self._root), import_paths=paths)
 
     def path_in(self, run: RunFolder, word: str) -> str:
-        """Return the copy's path for the absolute path of a pinned file, and any other word as it is."""
-        is_pinned = os.path.isabs(word) and self._relative(Path(word)) in self._files
-        return str(run.code / self._relative(Path(word))) if is_pinned else word
+        """Return a word such as PATH or --config=PATH, with the copy's path for the absolute one of a pinned file."""
+        path = word if os.path.isabs(word) else word.partition("=")[2]
+        is_pinned = os.path.isabs(path) and self._relative(Path(path)) in self._files
+        return word.removesuffix(path) + str(run.code / self._relative(Path(path))) if is_pinned else word
 
     def links_outside(self, is_inside: Callable[[Path], bool]) -> list[Path]:
         """Return what is linked and not copied, and lies where the job cannot see it."""
@@ -92,7 +93,7 @@ class Pin:
     def _relative(self, path: Path) -> Path:
         return Path(os.path.relpath(path, self._root))
 
-    def _others(self) -> Iterator[Path]:
+    def _uncopied(self) -> Iterator[Path]:
         for folder in self._folders:
             names = (folder / name for name in os.listdir(self._root / folder) if name not in _NEVER_LINKED)
             yield from (name for name in names if name not in self._files and name not in self._folders)

@@ -25,11 +25,11 @@ from relight.jobs.envs.python_env import ENTRY, Runtime
 from relight.jobs.provenance import package_versions
 from relight.jobs.user_dirs import cache_home
 from relight.util.console import say
+from relight.util.entrypoints import PACKAGE
 from relight.util.errors import CommandError, explain_os_error
 from relight.util.files import display_path
 from relight.util.leases import leased
 
-_PACKAGE = ENTRY.parents[1]
 _OLDEST_PYTHON = [3, 10]
 _READY = "relight-ready"
 _DESCRIBE = """
@@ -101,7 +101,7 @@ def _fill(runtime: Runtime, overlay: Path) -> None:
     _call(runtime, [*base, "-m", "venv", *options, str(overlay)], "making the environment")
     sites, wanted = below["sites"], ["-r", runtime.requirements] if runtime.requirements else []
     if runtime.image:  # relight itself is plain Python, but what it depends on has to fit the image.
-        shutil.copytree(_PACKAGE, overlay / "relight/relight", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(PACKAGE, overlay / "relight/relight", ignore=shutil.ignore_patterns("__pycache__"))
         sites, wanted = [str(overlay / "relight"), *sites], [*wanted, *_own_dependencies()]
     lines = "".join(f"import site; site.addsitedir({folder!a})\n" for folder in sites)
     next(overlay.glob("lib/python*/site-packages")).joinpath("zz-relight-below.pth").write_text(lines)
@@ -133,7 +133,7 @@ def _own_dependencies() -> list[str]:
 
 def _image_facts(image: Path) -> Iterator[object]:
     yield image_version(image)
-    yield from (hashlib.sha256(path.read_bytes()).digest() for path in sorted(_PACKAGE.rglob("*.py")))
+    yield from (hashlib.sha256(path.read_bytes()).digest() for path in sorted(PACKAGE.rglob("*.py")))
 
 
 def _requirements_facts(file: Path, seen: set[Path]) -> list[object]:

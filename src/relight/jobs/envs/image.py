@@ -32,17 +32,16 @@ def unpacked_folder(image: Path) -> str | None:
 
 def unpack(runtime: Runtime) -> None:
     """Unpack the runtime's image unless it is cached. If that fails, warn: the job then runs the packed image."""
-    if not (runtime.image and runtime.container_program and runtime.unpacked_image) or os.path.isdir(
-        runtime.unpacked_image
-    ):
+    image, program, unpacked = runtime.image, runtime.container_program, runtime.unpacked_image
+    if not (image and program and unpacked) or os.path.isdir(unpacked):
         return
-    folder, shown = Path(runtime.unpacked_image), display_path(runtime.image)
+    folder, shown = Path(unpacked), display_path(image)
     waiting = functools.cache(lambda: say(f"relight: waiting for another submit that unpacks {shown}."))
     try:
         with explain_os_error(f"cannot write to {folder.parent}"), leased(folder.with_suffix(".lock"), waiting):
             if not folder.exists():
                 say(f"relight: unpacking {shown} into {folder}, once.")
-                _unpack_anew(runtime.container_program, runtime.image, folder)
+                _unpack_anew(program, image, folder)
     except CommandError as error:
         say(
             f"relight: warning: {shown} could not be unpacked: {error}. The job runs it as it is, and may crash before "

@@ -15,10 +15,10 @@ from packaging.requirements import Requirement
 from relight.jobs.envs.python_env import ENTRY
 from relight.record.folder import make_folder_of_runs
 from relight.util.console import say
+from relight.util.entrypoints import PACKAGE
 from relight.util.errors import CommandError
 from relight.util.files import display_path
 
-_PACKAGE = ENTRY.parents[1]
 _MARK = "relight-libraries"  # entry.py looks for it
 
 
@@ -28,12 +28,12 @@ class LibraryCopy:
     def __init__(self, cache: Path, *, with_s3: bool) -> None:
         self._libraries: dict[str, importlib.metadata.Distribution] = {}
         self._add_requirements("relight", "s3" if with_s3 else "")
-        self._own = sorted(path for path in _PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc")
+        self._own = sorted(path for path in PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc")
         digest = hashlib.sha256(repr([(name, each.version) for name, each in self._libraries.items()]).encode())
         for path in self._own:
             digest.update(path.read_bytes())
         self._folder = cache / f"relight-{digest.hexdigest()[:16]}"
-        self.entry = self._folder / ENTRY.relative_to(_PACKAGE.parent)
+        self.entry = self._folder / ENTRY.relative_to(PACKAGE.parent)
 
     def make(self) -> None:
         """Make the copy unless it is there. Raises OSError or CommandError."""
@@ -63,7 +63,7 @@ class LibraryCopy:
                 self._add_requirements(requirement.name, "")
 
     def _files(self) -> dict[Path, Path]:
-        files = {path.relative_to(_PACKAGE.parent): path for path in self._own}
+        files = {path.relative_to(PACKAGE.parent): path for path in self._own}
         for name, library in self._libraries.items():
             if not library.files:
                 raise CommandError(f"{name} was installed with no list of its files. Install it with pip.")

@@ -145,8 +145,8 @@ class JobController:
         self._requeue.note_start()
         nodes = self._on_each_node("train")
         self._mirror_sync.start()
-        _tell(nodes, node_agent.orders(self._run_arguments, self._allocation.first_node(), uuid.uuid4().hex))
-        self._wait(nodes, lambda: _tell(nodes, node_agent.STOP))
+        node_agent.tell(nodes, node_agent.orders(self._run_arguments, self._allocation.first_node(), uuid.uuid4().hex))
+        self._wait(nodes, lambda: node_agent.tell(nodes, node_agent.STOP))
         run_state = read_run_state(self._job.run)
         while lives_here(run_state) and not self._launcher and not self._terminated:  # Only its supervisor was killed.
             time.sleep(_RETRY_EVERY_S)
@@ -226,13 +226,6 @@ class JobController:
 class _Failed(Exception):
     def __init__(self, incident: Incident) -> None:
         self.incident = incident
-
-
-def _tell(nodes: "subprocess.Popen[bytes]", order: bytes) -> None:
-    assert nodes.stdin
-    with suppress(BrokenPipeError):
-        nodes.stdin.write(order)
-        nodes.stdin.flush()
 
 
 def main(arguments: Sequence[str]) -> int:

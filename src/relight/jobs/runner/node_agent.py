@@ -10,7 +10,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from relight.jobs.job import Job
@@ -25,15 +26,36 @@ def orders(run_arguments: Sequence[str], first_node: str, launch: str) -> bytes:
     return json.dumps({"arguments": list(run_arguments), "first_node": first_node, "launch": launch}).encode() + b"\n"
 
 
+def tell(agent: "subprocess.Popen[bytes]", order: bytes) -> None:
+    """Send a line to an agent, or to the launcher that passes it on."""
+    assert agent.stdin
+    with suppress(BrokenPipeError):
+        agent.stdin.write(order)
+        agent.stdin.flush()
+
+
+def next_order() -> bytes:
+    # Unbuffered: a thread that waits inside a buffered read would abort the interpreter's exit.
+    return os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False).readline()
+
+
+def when_told_to_stop(stop: Callable[[], None]) -> None:
+    """Call `stop` from a thread. The end of the input, when the controller dies, is no reason to stop."""
+
+    def wait() -> None:
+        if next_order() == STOP:
+            stop()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def main(arguments: Sequence[str]) -> int:
     node = Node(Job(Path(arguments[0])))
     spec = node.job.spec
     # Slurm signals every process of a job, so `relight run` has had these too. Unlike SIG_IGN, this is not inherited.
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    # Unbuffered: a thread that waits inside a buffered read would abort the interpreter's exit.
-    source = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
-    order = json.loads(source.readline())
+    order = json.loads(next_order())
     placement = {
         "nodes": spec.request.nodes,
         "node": node.index,
@@ -48,10 +70,5 @@ def main(arguments: Sequence[str]) -> int:
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
     )
-
-    def obey() -> None:
-        if source.readline() == STOP:  # The end of the input, when the controller dies, is no reason to stop.
-            training.terminate()
-
-    threading.Thread(target=obey, daemon=True).start()
+    when_told_to_stop(training.terminate)
     return shell_exit_code(training.wait())

@@ -27,7 +27,7 @@ from relight.report.report import Report
 from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.format import listed
-from relight.util.process import shell_exit_code
+from relight.util.process import kill_all, shell_exit_code
 
 _BEAT_EVERY_S = 5.0
 _ASSEMBLY_WAIT_S = 900.0  # Two jobs that are each half placed would otherwise block each other for ever.
@@ -38,7 +38,7 @@ _TERMINATION_LOG, _MAX_MESSAGE_BYTES = Path("/dev/termination-log"), 4000
 
 
 class Member:
-    """Answers pod 0's roll call, and runs the tasks of the start that it belongs to. It owns the pod's `PodState`."""
+    """Reports to pod 0 through the `PodState`, which it owns, and runs the tasks of the start that it belongs to."""
 
     def __init__(self, job: Job, index: int, run_arguments: Sequence[str]) -> None:
         self._job, self._files, self._index, self._run_arguments = job, PodFiles(job), index, list(run_arguments)
@@ -67,9 +67,10 @@ class Member:
         self._output = LogCopier(self._files.output(self._index, task.id))
         with self._output.open_to_append() as output:
             command = own_command(task.role, self._job.path)
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, bufsize=0)
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
         if task.orders:  # The arguments may hold credentials, and so never pass through the volume.
-            self._tell(json.dumps(json.loads(task.orders) | {"arguments": self._run_arguments}).encode() + b"\n")
+            sent = json.loads(task.orders)
+            node_agent.tell(self.process, node_agent.orders(self._run_arguments, sent["first_node"], sent["launch"]))
 
     def _follow(self, process: "subprocess.Popen[bytes]", *, stop: bool, is_orphan: bool) -> None:
         code = process.poll()
@@ -79,21 +80,13 @@ class Member:
             self.process, self.state.exit_code = None, shell_exit_code(code)
         elif stop and self._stopped_at is None:
             self._stopped_at = time.monotonic()
-            self._tell(node_agent.STOP) if self._task.orders else process.terminate()
+            node_agent.tell(process, node_agent.STOP) if self._task.orders else process.terminate()
         elif is_orphan and self._stopped_at and time.monotonic() > self._stopped_at + _ORPHAN_WAIT_S:
-            for each in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    each.kill()
-
-    def _tell(self, order: bytes) -> None:
-        assert self.process
-        assert self.process.stdin
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(order)
+            kill_all(psutil.Process(process.pid).children(recursive=True))
 
 
 class Leader:
-    """Calls the roll, starts a controller once all pods are there, and stops it if one goes. It owns the `Roster`."""
+    """Starts a controller once all pods are ready, and stops it if one goes. It owns the `Roster`."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._files, self._log = job, PodFiles(job), LogCopier(job.log, from_end=True)
@@ -148,14 +141,14 @@ class PodProcess:
         self._member, self._leader = Member(job, index, run_arguments), None if index else Leader(job)
 
     def run(self) -> int:
-        member, leader, last_in_a_start = self._member, self._leader, time.monotonic()
+        member, leader, last_as_member = self._member, self._leader, time.monotonic()
         while not self._files.is_killed:
             is_over = not (leader and leader.process) and (self._job.read_state().ended or self._job.is_cancelled)
             is_leaving = self._is_leaving or is_over
             roster = leader.step(is_leaving=is_leaving) if leader else self._files.roster()
             is_member = member.state.token in roster.members
             member.step(roster, is_leaving=is_leaving)
-            last_in_a_start = time.monotonic() if is_member else last_in_a_start
+            last_as_member = time.monotonic() if is_member else last_as_member
             if leader and leader.crash:
                 return leader.crash
             if not (member.process or (leader and leader.process)):
@@ -163,7 +156,7 @@ class PodProcess:
                     return self._end()
                 if is_leaving or (is_member and roster.is_dismissed):
                     return EXIT_CODE_TO_RESTART
-                if time.monotonic() > last_in_a_start + _ASSEMBLY_WAIT_S and not self._is_leaving:
+                if time.monotonic() > last_as_member + _ASSEMBLY_WAIT_S and not self._is_leaving:
                     say("relight: the other pods have not come, so this one gives up its node for now.")
                     self._is_leaving = True
             self._reap_orphans()
@@ -176,7 +169,7 @@ class PodProcess:
         with suppress(OSError, RecordError):
             report = Report.of(self._job.run)
             code = shell_exit_code(report.run_state.exit_code or 1)
-            _TERMINATION_LOG.write_text(_last_words(report))
+            _TERMINATION_LOG.write_text(_final_report(report))
         if state.outcome == "finished":
             return 0
         # The first pod to fail is kept, with its log, and the others are deleted. Pod 0 has the whole log.
@@ -196,7 +189,7 @@ class PodProcess:
         self._is_leaving = True
 
 
-def _last_words(report: Report) -> str:
+def _final_report(report: Report) -> str:
     """Return the chief fields of the report as JSON, in as many bytes as Kubernetes keeps."""
     whole = report.to_json()
     fields = {name: whole[name] for name in ("status", "steps", "restarts", "checkpoint", "exit_code")}

@@ -1,8 +1,6 @@
 """Does for the controller in pod 0 what srun does under Slurm: runs a role on every node, and gathers the output."""
 
-import os
 import signal
-import sys
 import threading
 import time
 import uuid
@@ -25,11 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     if role == "train":
-        source = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
-        task.orders = source.readline().decode()
-        threading.Thread(
-            target=lambda: stop.set() if source.readline() == node_agent.STOP else None, daemon=True
-        ).start()
+        task.orders = node_agent.next_order().decode()
+        node_agent.when_told_to_stop(stop.set)
     files.write("task", task)
     outputs = [LogCopier(files.output(index, task.id)) for index in range(files.count)]
     codes: dict[int, int] = {}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from relight.jobs.backends.base import Allocation, StopReason
+from relight.jobs.backends.base import LOST_A_POD, Allocation, StopReason
 from relight.jobs.finalize import job_incident, lives_here, record_end
 from relight.jobs.job import Job
 from relight.record.checkpoint.manifest import list_checkpoints
@@ -105,14 +105,11 @@ class RequeuePolicy:
 
     def _saved_step(self) -> int:
         checkpoints, _ = list_checkpoints(self._job.run)
-        return next(
-            (saved.step for saved in checkpoints if self._resumes_by_itself or saved.has_position),
-            0,
-        )
+        return next((saved.step for saved in checkpoints if self._resumes_by_itself or saved.has_position), 0)
 
     def _give_up(self, stop: StopReason, why: str) -> None:
         cause, what = ("time-limit", "reached its time limit") if stop == "timed-out" else ("killed", f"was {stop}")
-        what = "lost a pod (evicted, deleted, suspended or killed)" if stop == "evicted" else what
+        what = LOST_A_POD if stop == "evicted" else what
         incident = job_incident(cause, f"The job {what}.", read_run_state(self._job.run).steps).with_details(why)
         folder = shlex.quote(display_path(self._job.run.path))
         incident = replace(incident, advice=[f"To go on from what is saved, submit it again with --dir {folder}"])

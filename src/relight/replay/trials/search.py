@@ -41,10 +41,10 @@ Trial = Callable[[list[int]], Outcome]  # tries a batch of these rows
 _TIME_LIMIT_S = 15.0
 _IDLE_LIMIT_S = 1.0  # A step that sleeps waits for a thread or a rank that the fork does not have.
 _MAX_DIFFERENCES_TRIED = 4
-_GUARDED = ("index-out-of-range", "label-out-of-range", "probability-out-of-range")
-_OF_THE_GRAPH = ("in-place-autograd", "backward-twice")
-_OF_A_SAMPLE = (
-    *_GUARDED,
+_GUARD_CAUSES = ("index-out-of-range", "label-out-of-range", "probability-out-of-range")
+_GRAPH_CAUSES = ("in-place-autograd", "backward-twice")
+_SAMPLE_CAUSES = (
+    *_GUARD_CAUSES,
     *("exception", "non-finite", "shape-mismatch", "dtype-mismatch"),
     *("corrupt-sample", "dataset-format", "image-tokens-truncated", "sequence-too-long"),
 )
@@ -62,7 +62,7 @@ def look_closer(failure: Failure, random_state: Tensor | None) -> Incident:
         if incident.op:  # The guard has described it before the loader's frames could be read.
             incident = failure.builder.with_samples_instead(incident, failing_to_load(batch))
         # The guard does not see what a worker does.
-        if not batch.samples or (incident.samples_exact and (incident.op or incident.cause not in _GUARDED)):
+        if not batch.samples or (incident.samples_exact and (incident.op or incident.cause not in _GUARD_CAUSES)):
             return incident
         return _in_sandbox(functools.partial(_search_loader, replace(failure, incident=incident), batch)) or incident
     if not _may_show_more(failure):
@@ -86,14 +86,14 @@ def _may_show_more(failure: Failure) -> bool:
     if incident.phase in ("data", "optimizer") or incident.worker_died or incident.step != failure.loop.step:
         return False
     has_rows = failure.builder.blamed is not None and not incident.samples_exact
-    return incident.cause in _OF_THE_GRAPH or is_about_nan(incident) or (has_rows and incident.cause in _OF_A_SAMPLE)
+    return incident.cause in _GRAPH_CAUSES or is_about_nan(incident) or (has_rows and incident.cause in _SAMPLE_CAUSES)
 
 
 def _left_to_replay(incident: Incident) -> Incident:
     """Add the advice to replay, unless the gate or the guard has described the failure, with advice of their own."""
     if incident.cause == "in-place-autograd":
         return incident.with_advice(Advice.when(Need.REPLAY, "`relight replay` names the line that writes."))
-    if incident.samples and incident.error_type and incident.cause in _OF_A_SAMPLE:
+    if incident.samples and incident.error_type and incident.cause in _SAMPLE_CAUSES:
         return incident.with_advice(Advice.when(Need.REPLAY, "If one sample is the cause, `relight replay` names it."))
     return incident
 
@@ -115,7 +115,7 @@ def _search_step(failure: Failure, batch: Batch | None, random_state: Tensor | N
             trial = functools.partial(_try_step, failure, code, source)
             if batch and (found := trial(_rows_of(batch)).incident):
                 yield found
-                if found.cause not in _OF_THE_GRAPH and not found.samples_exact:
+                if found.cause not in _GRAPH_CAUSES and not found.samples_exact:
                     yield _with_failing_rows(failure, found, batch, trial) or found
                 return
     for code in codes:

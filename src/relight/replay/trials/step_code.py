@@ -44,7 +44,7 @@ def step_codes(error: BaseException, batch: Batch | None) -> list[StepCode]:
 
 def _loop_body(entries: list[tuple[types.FrameType, int]], batch: Batch | None) -> StepCode | None:
     """Return the body, up to the statement that failed, of the innermost loop that fetches the batch or else of any."""
-    fetching = (batch.loader.loop or "").rpartition("  # ")[0] if batch else None
+    fetching = batch.loader.loop.rpartition("  # ")[0] if batch and batch.loader.loop else None
     loops = []
     for frame, line in entries:
         if frame.f_code.co_name == MODULE_CALL:
@@ -62,13 +62,13 @@ def _loops_around(frame: types.FrameType, line: int) -> list[_Loop]:
     code = frame.f_code
     with suppress(SyntaxError):
         tree = ast.parse("".join(linecache.getlines(code.co_filename)) if is_script(frame) else "")
-        if _holds(compile(tree, code.co_filename, "exec", dont_inherit=True), code):
+        if _contains_code(compile(tree, code.co_filename, "exec", dont_inherit=True), code):
             loops = [node for node in ast.walk(tree) if isinstance(node, _Loop) and node.lineno >= code.co_firstlineno]
             return [loop for loop in loops if loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)]
     return []
 
 
-def _holds(fresh: types.CodeType, running: types.CodeType) -> bool:
+def _contains_code(fresh: types.CodeType, running: types.CodeType) -> bool:
     """Return whether code just compiled has a part with the running code's lines, and no name that this lacks."""
 
     def lines(code: types.CodeType) -> set[int | None]:
@@ -76,7 +76,7 @@ def _holds(fresh: types.CodeType, running: types.CodeType) -> bool:
 
     if fresh.co_name == running.co_name and lines(fresh) == lines(running):
         return set(fresh.co_names) <= set(running.co_names)  # A resume adds its own to the loops' headers.
-    return any(_holds(part, running) for part in fresh.co_consts if isinstance(part, types.CodeType))
+    return any(_contains_code(part, running) for part in fresh.co_consts if isinstance(part, types.CodeType))
 
 
 def _compiled(frame: types.FrameType, line: int, loop: _Loop, *, binds: bool) -> StepCode | None:

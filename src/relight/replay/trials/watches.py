@@ -51,8 +51,8 @@ Watch = Callable[[Failure, Step, dict[str, Any]], Outcome]
 
 
 def watch_for(incident: Incident) -> Watch:
-    watches = {"in-place-autograd": _write, "backward-twice": _used_graph}
-    return _nan_origin if is_about_nan(incident) else watches.get(incident.cause, _same_error)
+    watches = {"in-place-autograd": _watch_writes, "backward-twice": _watch_graphs}
+    return _watch_nan if is_about_nan(incident) else watches.get(incident.cause, _watch_error)
 
 
 def is_about_nan(incident: Incident) -> bool:
@@ -61,7 +61,7 @@ def is_about_nan(incident: Incident) -> bool:
     return incident.cause == "non-finite" or is_refused
 
 
-def _same_error(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+def _watch_error(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     def signature(error: BaseException) -> object:
         site = site_of_traceback(error.__traceback__)
         return type(error), site.file, site.line
@@ -88,7 +88,7 @@ class _Found(BaseException):
     """Ends a step early, past the script's own handlers."""
 
 
-def _nan_origin(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+def _watch_nan(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     def around_backward(original: Function, /, *args: Any, **kwargs: Any) -> None:
         if not (origin := trace.first_origin(compat.tensors_in(args[:1], kwargs.get("tensors")))):
             original(*args, **kwargs)
@@ -103,7 +103,7 @@ def _nan_origin(failure: Failure, step: Step, variables: dict[str, Any]) -> Outc
         wrap(undo, Patch.BACKWARD, around_backward)
         trace = undo.enter_context(NanTrace())
         try:
-            outcome = _same_error(failure, step, variables)
+            outcome = _watch_error(failure, step, variables)
             origin = trace.latest if outcome.incident else None  # A check of the script's or of torch's has raised.
         except _Found as found:
             outcome, origin = Outcome(), found.args[0]
@@ -117,10 +117,10 @@ def _nan_origin(failure: Failure, step: Step, variables: dict[str, Any]) -> Outc
     return Outcome(incident=replace(incident, advice=[*made.advice, *policies]))
 
 
-def _write(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+def _watch_writes(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     with ExitStack() as undo:
         trace = WriteTrace().begin(undo)
-        _same_error(failure, step, variables)
+        _watch_error(failure, step, variables)
     # The step may have ended before its backward pass. torch's message has the shape of the tensor.
     alike = [saved for saved in trace.written if f" {list(saved.tensor.shape)}]" in message_of(failure.error)]
     is_one_write = len({(saved.write.site.file, saved.write.site.line) for saved in alike if saved.write}) == 1
@@ -129,7 +129,7 @@ def _write(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     return Outcome(incident=failure.builder.with_write(failure.incident, saved.tensor, saved.site, *saved.write))
 
 
-def _used_graph(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
+def _watch_graphs(failure: Failure, step: Step, variables: dict[str, Any]) -> Outcome:
     """Find how the step gets to a graph that has been used: through a variable, or in a backward pass of its own."""
     held = [(name, tensor.grad_fn) for name, tensor in _named_tensors(failure.loop, variables) if tensor.grad_fn]
     passes: list[tuple[CallSite, set[Node]]] = []
@@ -142,7 +142,7 @@ def _used_graph(failure: Failure, step: Step, variables: dict[str, Any]) -> Outc
         passes.append((current_site(), reached))
 
     wrap(ExitStack(), Patch.BACKWARD, in_place_of_backward)
-    _same_error(failure, step, variables)
+    _watch_error(failure, step, variables)
     if not passes:
         return Outcome()
     *earlier, (_, last) = passes

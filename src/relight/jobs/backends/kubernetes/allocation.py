@@ -5,11 +5,10 @@ import os
 import time
 
 from relight.jobs.backends.base import StopReason
-from relight.jobs.backends.kubernetes.manifests import ADDRESS_VARIABLE, GRACE_S
+from relight.jobs.backends.kubernetes.manifests import ADDRESS_VARIABLE
 from relight.jobs.backends.kubernetes.roster import PodFiles
 from relight.jobs.job import Job
-
-_SHARE_OF_LIMIT = 4
+from relight.jobs.request import margin_s
 
 
 class KubernetesAllocation:
@@ -17,7 +16,7 @@ class KubernetesAllocation:
 
     def __init__(self, job: Job) -> None:
         self._files, limit_s = PodFiles(job), job.spec.request.time_s
-        self._deadline = time.monotonic() + (limit_s - min(GRACE_S, limit_s / _SHARE_OF_LIMIT) if limit_s else math.inf)
+        self._deadline = time.monotonic() + (limit_s - margin_s(limit_s) if limit_s else math.inf)
 
     def acquire(self) -> str | None:
         return None

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from relight.jobs.backends.base import SchedulerStatus
+from relight.jobs.backends.base import LOST_A_POD, SchedulerStatus
 from relight.jobs.backends.kubernetes.allocation import KubernetesAllocation
 from relight.jobs.backends.kubernetes.kubectl import Kubectl, Resource
 from relight.jobs.backends.kubernetes.manifests import NAME_LABEL, Manifests
@@ -86,7 +86,7 @@ class KubernetesBackend:
         """Ask only about jobs that have recorded no end: a list of old jobs must not wait for a cluster."""
         statuses: dict[Job, SchedulerStatus] = {}
         for kubectl, neighbours in itertools.groupby((job for job in jobs if not job.read_state().ended), _kubectl_of):
-            kubectl, own = kubectl.if_known(), list(neighbours)
+            kubectl, own = kubectl.usable_here(), list(neighbours)
             warnings = functools.cache(functools.partial(warning_events, kubectl))
             views = ClusterView.of_each(kubectl, [job.id for job in own])
             statuses |= {job: _with_history(job, view.status(warnings)) for job, view in zip(own, views, strict=True)}
@@ -95,10 +95,10 @@ class KubernetesBackend:
     def stop(self, job: Job, scheduler: SchedulerStatus, *, force: bool) -> None:
         if force:
             PodFiles(job).mark_killed()
-        delete_job(_kubectl_of(job).if_known(), job.id, force=force)
+        delete_job(_kubectl_of(job).usable_here(), job.id, force=force)
 
     def on_node(self, job: Job, node: str | None, *, terminal: bool) -> list[str]:
-        kubectl = _kubectl_of(job).if_known()
+        kubectl = _kubectl_of(job).usable_here()
         pods = [pod for pod in ClusterView.of_each(kubectl, [job.id])[0].pods if pod.phase == "Running"]
         for pod in pods:
             if (node or "0") in (str(pod.index), f"{job.id}-{pod.index}", pod.name, pod.node):
@@ -139,7 +139,7 @@ def delete_job(kubectl: Kubectl, name: str, *, force: bool) -> None:
 def _with_history(job: Job, status: SchedulerStatus) -> SchedulerStatus:
     """Add why the job has to wait again. The cluster forgets an evicted pod at once."""
     if status.phase == "waiting" and job.read_state().stop_reason == "evicted":
-        return replace(status, reason=f"It has lost a pod (evicted, deleted, suspended or killed). {status.reason}")
+        return replace(status, reason=f"It has {LOST_A_POD}. {status.reason}")
     return status
 
 

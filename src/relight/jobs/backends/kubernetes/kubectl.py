@@ -66,9 +66,7 @@ class Kubectl:
         """Return the context's name, or None where there is no kubeconfig, as in a pod."""
         return self.call("config", "view", "--output=jsonpath={.current-context}").strip() or None
 
-    def if_known(self) -> "Kubectl":
+    def usable_here(self) -> "Kubectl":
         """Drop a context that this machine's kubeconfig lacks: another machine may name the same cluster otherwise."""
-        is_known = self.context and self.context in Kubectl().call("config", "get-contexts", "--output=name").split(
-            "\n"
-        )
-        return self if is_known else Kubectl(self.namespace)
+        known = Kubectl().call("config", "get-contexts", "--output=name").split("\n") if self.context else []
+        return self if self.context in known else Kubectl(self.namespace)

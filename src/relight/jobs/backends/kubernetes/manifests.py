@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from relight.jobs.backends.kubernetes.kubectl import Resource
-from relight.jobs.backends.kubernetes.template import CONTAINER, merged, read_template
+from relight.jobs.backends.kubernetes.template import CONTAINER, merged, read_template, variables_in
 from relight.jobs.job import Job, Spec
-from relight.jobs.request import PodOptions, Resources
+from relight.jobs.request import TIME_TO_SAVE_S, PodOptions, Resources
 from relight.util.errors import CommandError
 from relight.util.secrets import known_secrets, without_secrets
 
 PYTHON = "python3"  # the image's own
 NAME_LABEL = "relight/job"
 ADDRESS_VARIABLE = "_RELIGHT_POD_IP"
-GRACE_S = 180  # to save in
 EXIT_CODE_TO_RESTART = 75  # "Saved: start me again." After 0, Kubernetes would count the pod's work as done.
 EXIT_CODE_OF_A_KILL = 137
 _MAX_KILLS = 3
@@ -109,13 +108,13 @@ class Manifests:
     def _users_template(self, pods: PodOptions) -> Any:
         """Return the defaults that `--pod-template` may change, with its changes."""
         template = read_template(pods.template) if pods.template else {}
-        for container in template.get("spec", {}).get("containers", [])[:1]:
-            for entry in list(container.get("env", [])):
-                if known_secrets(variables=(named := {entry["name"]: str(entry.get("value", ""))})):
-                    self._hidden |= named
-                    container["env"].remove(entry)
+        for entry in variables_in(template):
+            if known_secrets(variables={entry["name"]: (value := str(entry.get("value", "")))}):
+                self._hidden[key := f"_RELIGHT_TEMPLATE_{len(self._hidden)}_SECRET"] = value
+                entry["valueFrom"] = {"secretKeyRef": {"name": self._name, "key": key}}
+                del entry["value"]
         spec = {
-            "terminationGracePeriodSeconds": GRACE_S,
+            "terminationGracePeriodSeconds": TIME_TO_SAVE_S,
             # The run folder is private to its owner, and the submitter has to read what the pods write.
             "securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()},
             "enableServiceLinks": False,
@@ -143,8 +142,10 @@ def _require_gpu_type(spec: Resource, kind: str) -> None:
     """Add the type to each of the alternatives that the template may have."""
     products = _GPU_PRODUCTS.get(kind.lower(), [f"NVIDIA-{kind.upper()}", f"Tesla-{kind.upper()}"])
     for key in ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"):
-        spec = spec.setdefault(key, {})
-    for term in spec.setdefault("nodeSelectorTerms", [{}]):
-        term.setdefault("matchExpressions", []).append(
-            {"key": _GPU_LABEL, "operator": "In", "values": [kind, *products]}
-        )
+        spec[key] = spec.get(key) or {}  # A key with nothing under it is None.
+        spec = spec[key]
+    is_of_type = {"key": _GPU_LABEL, "operator": "In", "values": [kind, *products]}
+    spec["nodeSelectorTerms"] = [
+        term | {"matchExpressions": [*(term.get("matchExpressions") or ()), is_of_type]}
+        for term in spec.get("nodeSelectorTerms") or [{}]
+    ]

@@ -42,10 +42,10 @@ class Pod:
         return (self._end.get("reason"), self._end.get("exitCode")) == ("OOMKilled", EXIT_CODE_OF_A_KILL)
 
     @property
-    def last_words(self) -> dict[str, Any] | None:
-        """What relight has left in the pod's status on how the job ended."""
+    def final_report(self) -> dict[str, Any] | None:
+        """The chief fields of the report, which relight has left as the pod's termination message."""
         with suppress(ValueError):
-            return words if isinstance(words := json.loads(self._end.get("message", "")), dict) else None
+            return fields if isinstance(fields := json.loads(self._end.get("message", "")), dict) else None
         return None
 
     def why_leaving(self) -> str | None:
@@ -70,7 +70,7 @@ class Pod:
             return f"Pod {self.index} was ended by its node: {self._status.get('message')} ({self._status['reason']})"
         if self._end.get("exitCode") == EXIT_CODE_TO_RESTART:
             return f"Pod {self.index} has given up its node."
-        said = "" if self.last_words else _quoted(self._end.get("message", ""))
+        said = "" if self.final_report else _quoted(self._end.get("message", ""))
         return f"Pod {self.index} ended with exit code {self._end.get('exitCode')}" + (f": {said}" if said else ".")
 
 

@@ -11,6 +11,7 @@ from relight.util.errors import CommandError, explain_os_error, reason
 from relight.util.files import display_path
 
 CONTAINER = "relight"
+_CONTAINER_LISTS = ("containers", "initContainers")
 # What makes two items of a list the same item.
 _KEYS = {"containers": "name", "volumes": "name", "env": "name", "volumeMounts": "mountPath"}
 # kubectl reads more words as numbers or truth values than PyYAML does, such as 1e3 and y.
@@ -42,6 +43,11 @@ def read_template(file: str) -> Resource:
     return {"metadata": metadata, "spec": spec}
 
 
+def variables_in(template: Resource) -> list[Resource]:
+    """Return the entries under `env` of all the template's containers."""
+    return [entry for container in _containers_in(template.get("spec", {})) for entry in container.get("env", [])]
+
+
 def merged(below: Any, above: Any, field: str = "") -> Any:
     """Return `below` with what `above` sets. Lists of containers, volumes, mounts and variables are joined."""
     if isinstance(below, dict) and isinstance(above, dict):
@@ -67,6 +73,10 @@ def as_yaml(resources: Sequence[Resource]) -> str:
     return yaml.dump_all(json.loads(json.dumps(resources)), Dumper=Dumper, sort_keys=False, width=1 << 30)
 
 
+def _containers_in(spec: Resource) -> list[Resource]:
+    return [container for kind in _CONTAINER_LISTS for container in spec.get(kind, [])]
+
+
 def _is_pod(content: Any) -> bool:
     """Check as much of the shape as relight relies on. The cluster checks the rest."""
     if not isinstance(content, dict) or content.get("kind", "Pod") != "Pod":
@@ -76,10 +86,12 @@ def _is_pod(content: Any) -> bool:
     spec = content.get("spec", {})
     if not (isinstance(spec, dict) and isinstance(content.get("metadata", {}), dict)):
         return False
-    containers = spec.get("containers", [])
-    if not (isinstance(containers, list) and all(isinstance(each, dict) for each in containers)):
+    if not all(isinstance(spec.get(kind, []), list) for kind in _CONTAINER_LISTS):
         return False
-    lists = [(containers[1:], "name"), (spec.get("volumes", []), "name")]
+    containers = _containers_in(spec)
+    if not all(isinstance(each, dict) for each in containers):
+        return False
+    lists = [(spec.get("containers", [])[1:], "name"), (spec.get("volumes", []), "name")]
     lists += [(each.get(field, []), _KEYS[field]) for each in containers for field in ("env", "volumeMounts")]
     return all(
         isinstance(items, list) and all(isinstance(item, dict) and isinstance(item.get(key), str) for item in items)

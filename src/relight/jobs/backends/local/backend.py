@@ -22,7 +22,7 @@ from relight.jobs.request import Resources
 from relight.record.events.reader import read_run_state
 from relight.util.errors import CommandError
 from relight.util.format import counted, listed
-from relight.util.process import ProcessId
+from relight.util.process import ProcessId, kill_all
 
 
 class LocalBackend:
@@ -84,7 +84,7 @@ class LocalBackend:
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(target.pid)
                 if force:  # The checkpoint writer is nobody's child, and stays to write the last snapshot.
-                    _kill([process, *process.children(recursive=True)])
+                    kill_all([process, *process.children(recursive=True)])
                 else:
                     process.send_signal(signal.SIGUSR1 if controller else signal.SIGTERM)
 
@@ -108,12 +108,6 @@ def _status(job: Job) -> SchedulerStatus:
     if controller and job.spec.request.gpus and not state.variables:
         return SchedulerStatus(phase="waiting", reason=state.activity or "It is looking for free GPUs.")
     return SchedulerStatus(phase="running", nodes=controller.host if controller else socket.gethostname())
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 def _must_be_here(job: Job, controller: ProcessId | None) -> None:

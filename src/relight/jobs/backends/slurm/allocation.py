@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from relight.jobs.backends.base import StopReason
 from relight.jobs.backends.slurm.commands import SqueueRow, Unavailable, call, node_names, queued_jobs
-from relight.jobs.backends.slurm.script import margin_s
-from relight.jobs.request import Resources
+from relight.jobs.request import Resources, margin_s
 from relight.util.console import say
 from relight.util.errors import CommandError
 

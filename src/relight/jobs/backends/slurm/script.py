@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from relight.jobs.backends.slurm.options import READ_VARIABLES, cores_of_task, merged
 from relight.jobs.envs.python_env import own_command
 from relight.jobs.job import Job, Spec
-from relight.jobs.request import Resources, duration_text
+from relight.jobs.request import Resources, duration_text, margin_s
 
-_MAX_MARGIN_S = 180
-_SHARE_OF_LIMIT = 4
 # A variable outranks a line of the script, so it is dropped where the script has that line.
 _VARIABLES = {
     "--job-name": "SBATCH_JOB_NAME",
@@ -23,11 +21,6 @@ _VARIABLES = {
     "--requeue": "SBATCH_NO_REQUEUE",
 }
 _ALWAYS_DROPPED = ("OUTPUT", "ERROR", "OPEN_MODE", "EXPORT", "WAIT", "ARRAY_INX", "CLUSTERS")
-
-
-def margin_s(limit_s: int | None) -> int:
-    """Return how long before its time limit a job saves."""
-    return min(_MAX_MARGIN_S, limit_s // _SHARE_OF_LIMIT) if limit_s else _MAX_MARGIN_S
 
 
 def job_name(job: Job, request: Resources) -> str:

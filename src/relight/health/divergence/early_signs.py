@@ -3,21 +3,21 @@
 import math
 from collections import deque
 
-_USUAL_STEPS = 64
-_STEPS_PER_LEVEL = 16
+USUAL_STEPS = 64  # The usual level of the loss or the gradients is that of so many steps.
+STEPS_PER_LEVEL = 16  # It is worked out anew this often.
 _RATE_JUMP, _GRADIENT_JUMP = 2, 3
 _MAX_STEPS = 50  # from a sign to the rise that it is taken to have announced
 _STEPS_AFTER_GRADIENT = 16
 
 
-class Forewarning:
-    """Takes a jump of the learning rate, and large gradients in two steps in a row, for signs."""
+class EarlySigns:
+    """Watches for a jump of the learning rate, and for large gradients in two steps in a row."""
 
     def __init__(self) -> None:
         self.good_step: int | None = None  # the last whose weights came before the present signs
         self._until = 0
         self._rate, self._level, self._was_large = math.inf, math.inf, False
-        self._gradients: deque[float] = deque(maxlen=_USUAL_STEPS)
+        self._gradients: deque[float] = deque(maxlen=USUAL_STEPS)
 
     def add(self, step: int, learning_rate: float, gradient: float) -> None:
         is_large = gradient > self._level
@@ -30,7 +30,7 @@ class Forewarning:
         self._rate, self._was_large = learning_rate, is_large
         if not math.isnan(gradient):
             self._gradients.append(gradient)
-            if not step % _STEPS_PER_LEVEL and len(self._gradients) >= _STEPS_PER_LEVEL:
+            if not step % STEPS_PER_LEVEL and len(self._gradients) >= STEPS_PER_LEVEL:
                 self._level = _GRADIENT_JUMP * sorted(self._gradients)[len(self._gradients) * 9 // 10]
 
     def forget(self) -> None:
