@@ -95,3 +95,11 @@ def test_after_a_resumed_divergence_is_over_the_coming_losses_set_the_level():
     assert changes[-1] is Change.SETTLES
     assert detector.add(115, Reading(1.5)) is None
     assert detector.rise is None
+
+
+def test_a_second_divergence_is_not_dated_by_the_signs_of_the_first():
+    detector = DivergenceDetector()
+    for step, loss in enumerate([1] * 21 + [1e4, 1e6, 1e8, 1e10] + [1] * 38 + [1e4]):
+        detector.add(step, Reading(loss, growth=2), learning_rate=2 if step in (20, 62) else 0.01)
+        assert detector.has_diverged or step != 24
+    assert detector.rise.good_step == 62

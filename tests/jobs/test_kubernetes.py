@@ -169,9 +169,13 @@ def test_a_bug_fails_the_job_at_once_and_a_deleted_pod_resumes(cluster, jobs, pr
         import extra, json, os, sys
         print(json.dumps([extra.WORD, *sys.argv[1:-2]]))
         assert (sys.argv[-1][8:], os.environ["HF_TOKEN"][8:]) == ("in-an-$(argument)", "in-a-variable")
+        assert os.environ["GIT_TOKEN"][8:] == "in-the-template"
         raise PermissionError(f"{sys.argv[-1]} and {os.environ['HF_TOKEN']} are refused")
     """
     monkeypatch.setenv("HF_TOKEN", "planted-in-a-variable")
+    template = cluster.template(sys.prefix)
+    template["spec"]["containers"][0]["env"].append({"name": "GIT_TOKEN", "value": "planted-in-the-template"})
+    project.write(yaml.dump(template), "torch.yaml")
     settings = {"on": "kubernetes", "image": IMAGE, "volume": f"{CLAIM}:{cluster.volume}", "pod_template": "torch.yaml"}
     single = relight.submit("train.py", **settings, resume=True, pin_code=True, label={"team": "vision"})
     words = [project.write(source, "bug.py"), *ODD, "--api-key", "planted-in-an-$(argument)"]
@@ -185,7 +189,7 @@ def test_a_bug_fails_the_job_at_once_and_a_deleted_pod_resumes(cluster, jobs, pr
     (project.path / single.status()["code"]["pinned"] / "hurry").touch()
 
     status = bug.wait()
-    assert (status["status"], status["requeues"], status["incidents"][0]["line"]) == ("failed", 0, 4), bug.logs()
+    assert (status["status"], status["requeues"], status["incidents"][0]["line"]) == ("failed", 0, 5), bug.logs()
     assert json.dumps(["installed", *ODD]) in bug.logs()
     wait_until(lambda: cluster.pods(bug.id, "Failed") or time.sleep(0.5), "the pod has ended")
     assert f"PermissionError: {REMOVED} and {REMOVED} are refused" in from_afar(jobs, "status", bug.id).stdout

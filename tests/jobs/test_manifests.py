@@ -53,9 +53,8 @@ def test_a_dry_run_needs_no_cluster_and_lays_the_options_over_the_template(jobs,
 
 def test_a_gpu_type_is_added_to_a_template_whose_affinity_is_empty(jobs, project):
     options = {"image": "a:1", "volume": "shared:/absent", "pod_template": project.write("spec: {affinity: }", "p")}
-    assert "NVIDIA-H100-PCIe" in relight.submit(
-        project.write(""), on="kubernetes", gpus="h100:1", dry_run=True, **options
-    )
+    text = relight.submit(project.write(""), on="kubernetes", gpus="h100:1", dry_run=True, **options)
+    assert "NVIDIA-H100-PCIe" in text
 
 
 def ended(**fields):

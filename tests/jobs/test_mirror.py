@@ -8,8 +8,12 @@ import pytest
 
 from relight.jobs.index import find_job
 from relight.jobs.runner.mirror_sync import MirrorSync
+from relight.record.checkpoint.manifest import list_checkpoints
+from relight.record.checkpoint.room import before_divergence
 from relight.record.folder import RunFolder
-from support.commands import Project
+from relight.s3.location import Location
+from relight.s3.mirror import Mirror
+from support.commands import CHECKOUT, Project
 from support.jobs import TRAINING, WAITING, last_weights
 from support.private import saving_every
 
@@ -89,3 +93,16 @@ def test_a_job_waits_for_its_mirror_and_drops_the_parts_of_a_killed_upload(proje
     MirrorSync(job, print).fetch(lambda text: setattr(line, "is_down", "trying again" not in text))
     left = minio.client.list_multipart_uploads(Bucket=bucket)["Uploads"]
     assert [upload["Key"] for upload in left] == ["one2/checkpoints/3/model.safetensors"]
+
+
+def test_a_checkpoint_that_a_divergence_has_discarded_leaves_the_mirror_too(project, minio):
+    location = Location.parse(f"s3://{minio.new_bucket()}/one")
+    run = RunFolder(shutil.copytree(CHECKOUT / "tests/fixtures/format-1-diverged", project.path / "run"))
+    (mirror := Mirror(location)).join(run)
+    ruined, good = list_checkpoints(run)[0][0], before_divergence(run)
+    assert mirror.send(run) == ruined.step > good.step
+    for later in list_checkpoints(run)[0]:
+        if later.step > good.step:
+            shutil.rmtree(later.path)
+    assert mirror.send(run) == good.step
+    assert mirror.fetch_newer(run, print) is None

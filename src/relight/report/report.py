@@ -34,8 +34,8 @@ class Report:
         whole = cls._of_folder(folder)
         if (folders := trainings_in(folder, whole.run_state)) in ([], [folder]):
             return whole
-        own = replace(whole, status=whole.run_state.training_outcome or whole.status)
-        trainings = [own if other == folder else cls._of_folder(other) for other in folders]
+        parts = (whole if other == folder else cls._of_folder(other) for other in folders)
+        trainings = [replace(part, status=part.run_state.training_outcome or part.status) for part in parts]
         has_failed = whole.status == "finished" and any(training.status == "failed" for training in trainings)
         return replace(whole, trainings=trainings, status="failed" if has_failed else whole.status)
 

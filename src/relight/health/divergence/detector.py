@@ -120,9 +120,12 @@ class DivergenceDetector:
         self.rise = Rise(step=good_step + 1, good_step=good_step, usual=level, first=Reading(math.inf))
         self.rise.has_diverged, self.level = True, level
 
-    def forget_rise(self) -> None:
-        self._settle()
+    def forget_rise(self) -> Change:
+        """End a divergence, with the signs that came before it. They say nothing of the next one."""
         self._signs.forget()
+        if not self._usual:  # The level is an earlier process's. The coming losses set a new one.
+            self.level = math.inf
+        return self._settle()
 
     def _add_usual(self, loss: float) -> None:
         if not self._count:
@@ -142,7 +145,7 @@ class DivergenceDetector:
         rise.peak, rise.growth = max(rise.peak, reading.loss), max(rise.growth, reading.growth)
         if rise.has_diverged:
             del losses[:-_WINDOW_STEPS]
-            return self._settle() if len(losses) == _WINDOW_STEPS and median(losses) <= self.level else None
+            return self.forget_rise() if len(losses) == _WINDOW_STEPS and median(losses) <= self.level else None
         if sum(loss <= self.level for loss in losses[-_JUMP_STEPS:]) > min(len(losses), _JUMP_STEPS) / 2:
             is_early = len(self._usual) < STEPS_PER_LEVEL
             self._is_erratic |= is_early and self.is_blown_up(max(rise.first.loss, rise.peak))
@@ -188,7 +191,5 @@ class DivergenceDetector:
         return self._settle()
 
     def _settle(self) -> Change:
-        if not self._usual:  # The level is an earlier process's. The coming losses set a new one.
-            self.level = math.inf
         self.rise = None
         return Change.SETTLES

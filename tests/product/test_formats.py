@@ -1,0 +1,145 @@
+"""The run folders and checkpoints in tests/fixtures open whole. Each script there says which of them it has made.
+
+Their paths and host names were replaced by examples, and the files that describe a machine were left out.
+"""
+
+import json
+import runpy
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import relight
+from relight.jobs.backends.kubernetes.roster import PodFiles
+from relight.jobs.index import find_job
+from relight.record.checkpoint.manifest import list_checkpoints
+from relight.record.failed_batch import read_failed_batch
+from relight.record.folder import RunFolder
+from relight.record.metrics import read_steps
+from relight.report.report import Report
+from support import zero
+from support.commands import CHECKOUT
+
+FIXTURES = CHECKOUT / "tests/fixtures"
+
+
+@pytest.fixture
+def old(project, monkeypatch):
+    """Copies a fixture to `run` in the working directory, with any scripts."""
+    monkeypatch.chdir(project.path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.path / ".state"))
+
+    def copy(name, *scripts):
+        for script in scripts:
+            shutil.copy(FIXTURES / script, project.path)
+        return RunFolder(shutil.copytree(FIXTURES / f"format-1-{name}", project.path / "run"))
+
+    return copy
+
+
+def found(report):
+    return [(each["cause"], each["action"], each["step"]) for each in report["incidents"]]
+
+
+@pytest.mark.parametrize(
+    "header", sorted(FIXTURES.rglob("run.json")), ids=lambda path: str(path.parent.relative_to(FIXTURES))
+)
+def test_every_checkpoint_is_whole(header):
+    checkpoints, damaged = list_checkpoints(RunFolder(header.parent))
+    assert (len(checkpoints), damaged) == (len(list(header.parent.glob("checkpoints/*"))), [])
+    for checkpoint in checkpoints:
+        for name in checkpoint.entries:
+            checkpoint.verify(name)
+
+
+def test_a_command_with_several_trainings(old, project):
+    run = old("trainings")
+    report = Report.of(run).to_json()
+    assert [(each["status"], each["steps"], each["checkpoint"]["step"]) for each in report["trainings"]] == [
+        ("finished", 8, 8),
+        ("failed", 7, 6),
+        ("failed", 3, 3),
+        ("finished", 8, 6),
+    ]
+    assert (report["steps"], report["resumes"]) == (7, [{"step": 4, "check": "same"}])  # those of the first to fail
+    assert read_failed_batch(run.of_training("trainings/3")).keys == [3]
+    assert [(row.step, row.learning_rate) for row in read_steps(run)] == [(step + 1, 1) for step in range(8)]
+    assert relight.restore(model=(model := nn.Embedding(8, 1)), dir="run/trainings/4") == 6
+    assert model.weight.flatten().tolist() == [1] * 6 + [0] * 2
+
+    assert project.relight("bundle", "run", "-o", "all.tar.gz").returncode == 0
+    with tarfile.open("all.tar.gz") as bundle:
+        assert "all/trainings/3/events.jsonl" in bundle.getnames()
+
+
+def test_a_restart_and_a_diagnosis(old):
+    report = Report.of(old("restarted")).to_json()
+    assert (report["restarts"], found(report)) == (1, [("killed", "restarted", 2), ("non-finite", "stopped", 3)])
+    assert report["incidents"][1]["op"] == "sqrt"
+
+
+def test_a_diverged_run(old):
+    report = Report.of(old("diverged")).to_json()
+    assert found(report) == [("divergence", "warned", 20), ("divergence", "warned", 62), ("exception", "stopped", 76)]
+    assert (report["steps"], report["checkpoint"]["step"]) == (76, 60)
+    assert relight.restore(model=(model := nn.Linear(1, 1, bias=False)), dir="run") == 60
+    assert abs(model.weight.item()) < 1
+
+
+def test_every_kind_of_value_and_a_tensor_that_no_model_has(old):
+    old("values")
+    expected, values = runpy.run_path(str(FIXTURES / "values.py"))["VALUES"], {"missing": print}
+    optimizer = torch.optim.SGD([scale := torch.zeros(1, requires_grad=True)])
+    assert relight.restore(optimizer=optimizer, values=values, dir="run") == 2
+    assert (scale.item(), values.pop("missing"), values["deque"].maxlen) == (2, print, 4)
+    assert {name: type(value) for name, value in values.items()} == {name: type(expected[name]) for name in expected}
+    for name, value in expected.items():
+        if isinstance(value, torch.Tensor | np.ndarray):
+            torch.testing.assert_close(values[name], value, rtol=0, atol=0)
+        else:
+            assert values[name] == value
+
+
+def after_momentum_steps(count):
+    """The weights of partitioned.py. DeepSpeed clips its gradient, (1, 2, 3), to a norm of 1."""
+    return [sum(2 - 0.5**step for step in range(count)) * each / 14**0.5 for each in (1, 2, 3)]
+
+
+def test_zero_weights_are_restored_without_deepspeed(old):
+    old("zero")
+    assert relight.restore(model=(model := nn.Linear(3, 1, bias=False)), dir="run") == 2
+    assert model.weight[0].tolist() == pytest.approx(after_momentum_steps(2))
+
+
+@pytest.mark.slow
+def test_a_zero_checkpoint_resumes(old, project):
+    old("zero", "partitioned.py")
+    result = project.relight("run", "--resume", "--dir=run", "partitioned.py", env=zero.variables())
+    assert "resuming from step 2" in result.stderr, result.stderr
+    assert json.loads(result.stdout.splitlines()[-1])[0] == pytest.approx(after_momentum_steps(4))
+
+
+def test_a_kubernetes_job(old, project):
+    old("kubernetes")
+    status, job = relight.Job("run").status(), find_job("run")
+    assert (status["status"], status["on"], status["job"][:12]) == ("finished", "kubernetes", "relight-run-")
+    assert (status["code"]["pinned"], status["code"]["changed"][0]) == (None, "/example/project/train.py")
+    assert relight.Job("run").logs() == "trained\n"
+    assert (job.spec.request.pods.labels, job.read_handle().namespace) == ({"team": "vision"}, "team")
+    files = PodFiles(job)
+    assert [(pod.token, pod.task, pod.exit_code) for pod in files.pods()] == [
+        (*files.roster().members, files.task().id, 0)
+    ]
+
+
+def test_a_pinned_job_and_another_in_its_folder(old, project):
+    run = old("pinned")
+    status = relight.Job("run").status()
+    assert (status["status"], status["code"]) == ("failed", {"pinned": "run/code", "changed": []})
+    job = relight.submit(project.write("print('new')", "other.py"), pin_code=True, gpus=0, dir="run")
+    assert (job.wait()["status"], job.logs()) == ("finished", "new\n")
+    assert sorted(path.name for path in run.code.glob("*.py")) == ["other.py"]
