@@ -33,13 +33,7 @@ from relight.torch_utils.callsite import CallSite, cell_name, innermost_module_c
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.distributed import own_rank
 from relight.torch_utils.module_compat import own_buffers, own_parameters
-from relight.torch_utils.modules import (
-    joined,
-    named_modules_in,
-    parameters_of,
-    unwrap,
-    unwrapped_path,
-)
+from relight.torch_utils.modules import joined, named_modules_in, parameters_of, unwrap, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.files import display_path
 from relight.util.format import listed

@@ -3,7 +3,7 @@
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 
 import torch
@@ -11,9 +11,19 @@ from torch import Tensor
 
 from relight.loop.data.batches import Batch
 from relight.torch_utils.tree import Path, leaves_of
-from relight.util.sandbox import in_sandbox
+from relight.util.sandbox import Result, in_sandbox
 
 _TIME_LIMIT_S = 10.0
+
+
+def in_torch_sandbox(limit_s: float, work: Callable[..., Iterable[Result]], *arguments: object) -> Result | None:
+    """Do as `in_sandbox`, for work that uses torch."""
+
+    def on_one_thread() -> Iterable[Result]:
+        torch.set_num_threads(1)  # OpenMP's threads did not come along.
+        return work(*arguments)
+
+    return in_sandbox(on_one_thread, limit_s)
 
 
 def count_in_each_sample(batch: Batch, paths: list[Path] | None, count: Callable[[Tensor], int]) -> list[int] | None:
@@ -31,13 +41,11 @@ def count_in_each_sample(batch: Batch, paths: list[Path] | None, count: Callable
             counts.append(sum(count(leaves[path].cpu()) for path in paths or leaves))
         return counts
 
-    def work_alone() -> Iterator[list[int]]:
-        torch.set_num_threads(1)  # OpenMP's threads did not come along.
-        yield work()
-
     with suppress(Exception):
         # A dataset made for workers may open files on first use, which the next epoch's workers must not inherit.
-        return in_sandbox(work_alone, _TIME_LIMIT_S) if batch.loader.from_workers else _keeping_random_state(work)
+        if batch.loader.from_workers:
+            return in_torch_sandbox(_TIME_LIMIT_S, lambda: [work()])
+        return _keeping_random_state(work)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -150,16 +150,8 @@ class Inspector(LoopListener):
             return
         advice = [finding.cure, f"To switch this check off: {VARIABLE}={check.name}"]
         step = self._loop.step - 1 if finding.step is None else finding.step
-        incident = Incident(
-            cause=check.name,
-            action="warned",
-            step=step,
-            rank=None,
-            module=finding.module,
-            summary=finding.summary,
-            advice=advice,
-        )
-        self._report(incident)
+        incident = Incident(cause=check.name, action="warned", step=step, rank=None, module=finding.module)
+        self._report(replace(incident, summary=finding.summary, advice=advice))
 
     def _drop(self, check: Check) -> None:
         """End a kind of check for all optimizers, so that each fault is said only once."""

@@ -77,7 +77,7 @@ def carry_out(agreed: Cleaning, *, everything: bool) -> int:
     The run may have been resumed while the user was asked. A kill at any moment leaves no half checkpoint.
     """
     folder = agreed.folder
-    with locked(folder.start_lock, lambda: None):
+    with locked(folder.start_lock):
         now = plan(folder, everything=everything)
         if not set(now.files) <= set(agreed.files):
             return 0

@@ -17,11 +17,8 @@ def status_text(status: JobStatus) -> str:
     spec, state, scheduler = status.job.spec, status.state, status.scheduler
     nodes, gpus = spec.request.nodes, spec.request.gpus
     facts = [spec.on, counted(nodes, "node")] if nodes > 1 else [spec.on]
-    facts.append(
-        counted(gpus, f"{spec.request.gpu_type or ''} GPU".strip()) + (" each" if nodes > 1 else "")
-        if gpus
-        else "no GPU"
-    )
+    kind = f"{spec.request.gpu_type or ''} GPU".strip()
+    facts.append(counted(gpus, kind) + " each" * (nodes > 1) if gpus else "no GPU")
     if status.is_active and scheduler.nodes:
         facts.append(f"on {scheduler.nodes}")
     if status.is_active and scheduler.time_left_s is not None:
@@ -56,7 +53,7 @@ def jobs_table(statuses: Sequence[JobStatus]) -> str:
                 status.reason or next(map(headline, report.run_state.stops), ""),
             ]
         )
-    return _table(rows)
+    return "\n".join(table(rows, "<" * len(rows[0])))
 
 
 def _mirror_line(status: JobStatus) -> str | None:
@@ -75,7 +72,7 @@ def _workers_table(workers: Sequence[RankMetrics]) -> str:
         device = _against(worker.device_bytes, worker.device_limit_bytes) if has_devices else ""
         rows.append([str(worker.rank), str(worker.step), _rate(worker), host, device])
     more = len(workers) - _MAX_WORKERS_SHOWN
-    return _table(rows) + (f"\n... and {more} more: --json lists them all." if more > 0 else "")
+    return "\n".join(table(rows, "<" * len(rows[0])) + [f"... and {more} more: --json lists them all."] * (more > 0))
 
 
 def _rate(worker: RankMetrics) -> str:
@@ -88,7 +85,3 @@ def _against(used_bytes: int | None, limit_bytes: int | None) -> str:
     if used_bytes is None:
         return "-"
     return f"{format_bytes(used_bytes)} of {format_bytes(limit_bytes)}" if limit_bytes else format_bytes(used_bytes)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(table(rows, "<" * len(rows[0])))

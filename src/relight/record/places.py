@@ -37,7 +37,7 @@ def take_place(
     `is_own` says that the supervisor has started this process as its trainer.
     """
     root = command.root
-    with locked(root.start_lock, lambda: None):
+    with locked(root.start_lock):
         whole, key = read_run_state(root), _key(program, rank_info)
         place = _place_of_group(root, whole, rank_info) if rank_info else None
         if is_new := place is None:

@@ -76,7 +76,7 @@ def _named_folder(path: Path) -> Iterator[RunFolder]:
     with ExitStack() as held:
         with suppress(OSError):  # `_checked_folder` has the message for a folder that cannot be written.
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(locked(RunFolder(path).start_lock, lambda: None))
+            held.enter_context(locked(RunFolder(path).start_lock))
         yield _checked_folder(path)
 
 

@@ -15,17 +15,7 @@ _UNREACHABLE = (
     r"error sending request|error decoding response body|response body error|onnection|timed? ?out|dns error"
     r"|Could not connect|\b50[0234]\b"
 )
-_OVERLOADED = (
-    "SlowDown",
-    "SlowDownRead",
-    "ServiceUnavailable",
-    "InternalError",
-    "XMinioServerNotInitialized",
-    "500",
-    "502",
-    "503",
-    "504",
-)
+_OVERLOADED = r"SlowDown(Read)?|ServiceUnavailable|InternalError|XMinioServerNotInitialized|50[0234]"
 _MAX_QUOTED_CHARACTERS = 300
 
 
@@ -76,7 +66,7 @@ def explain_failure(error: Exception, location: Location, settings: S3Settings) 
         return Unreadable(f"{server} denies access to {location} {how}", f"access to it is denied {how}")
     if re.search(r"(?i)certificate", text):
         return CommandError(f"the certificate of {server} is not trusted. AWS_CA_BUNDLE names a file of trusted ones.")
-    if code_name in _OVERLOADED or (not code_name and re.search(_UNREACHABLE, text)):
+    if re.fullmatch(_OVERLOADED, code_name) if code_name else re.search(_UNREACHABLE, text):
         detail = re.search(r"(?i)connection (refused|reset)|timed out|dns error|\b50\d [A-Z][\w ]+", text)
         return Unreachable(f"cannot reach {server}: {detail[0].lower() if detail else 'the connection broke'}")
     said = re.search(r"<Message>(.*?)</Message>", text)

@@ -4,19 +4,25 @@
 whether the two belong together.
 """
 
-import itertools
 import json
 import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from relight.record.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_checkpoint
+from relight.record.checkpoint.manifest import (
+    MANIFEST,
+    Checkpoint,
+    free_name,
+    free_path,
+    list_checkpoints,
+    read_checkpoint,
+)
 from relight.record.events.reader import read_run_state
 from relight.record.folder import RunFolder
 from relight.s3.bucket import Bucket
@@ -127,7 +133,7 @@ class Mirror:
         self._write(_INDEX, index.text().encode())
 
     def _send_checkpoint(self, checkpoint: Checkpoint, index: MirrorIndex, folder: RunFolder) -> None:
-        name = _free_name(checkpoint.step, {entry.name for entry in index.checkpoints})
+        name = free_name(checkpoint.step, {entry.name for entry in index.checkpoints})
         self._remove_others(index)  # What an interrupted upload has left.
         with _hard_linked(checkpoint, folder) as files:
             for relative in sorted(files, key=lambda file: file == MANIFEST):
@@ -185,11 +191,6 @@ def _run_id(folder: RunFolder) -> str | None:
     return None
 
 
-def _free_name(step: int, taken: Container[str]) -> str:
-    names = itertools.chain([str(step)], (f"{step}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in taken)
-
-
 def _adopt(arrived: Checkpoint, folder: RunFolder) -> Checkpoint:
     """Verify a fetched checkpoint, and move it among the folder's own."""
     for name in arrived.entries:
@@ -197,8 +198,7 @@ def _adopt(arrived: Checkpoint, folder: RunFolder) -> Checkpoint:
     for path in (arrived.path, *arrived.path.rglob("*")):
         path.chmod(0o700 if path.is_dir() else 0o600)
     folder.checkpoints.mkdir(mode=0o700, exist_ok=True)
-    name = _free_name(arrived.step, os.listdir(folder.checkpoints))
-    return read_checkpoint(arrived.path.rename(folder.checkpoints / name))
+    return read_checkpoint(arrived.path.rename(free_path(folder.checkpoints, arrived.step)))
 
 
 @contextmanager

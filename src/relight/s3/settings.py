@@ -14,6 +14,7 @@ import botocore.session
 from relight.util.errors import CommandError, reason
 
 _DEFAULT_ATTEMPTS = 10
+_REQUESTER_PAYS = ("requester", "true", "1", "yes", "y", "on")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +63,7 @@ def find_settings() -> S3Settings:
             is_virtual_hosted=(session.get_config_variable("s3") or {}).get("addressing_style") == "virtual",
             certificates=session.get_config_variable("ca_bundle"),
             attempts=max(1, session.get_config_variable("max_attempts") or _DEFAULT_ATTEMPTS),
-            requester_pays=os.environ.get("AWS_REQUEST_PAYER", "").lower()
-            in ("requester", "true", "1", "yes", "y", "on"),
+            requester_pays=os.environ.get("AWS_REQUEST_PAYER", "").lower() in _REQUESTER_PAYS,
         )
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError, OSError, ValueError) as error:
         raise CommandError(f"cannot read the AWS settings: {reason(error)}") from error

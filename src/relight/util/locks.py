@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,11 +28,10 @@ def try_lock(descriptor: int, *, posix: bool = False) -> bool:
 
 
 @contextmanager
-def locked(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """Hold `path` against every other process. The file is there only for that long, and its folder is made."""
     pause_s = _QUICK_POLL_S
     while (descriptor := _take(path)) is None:
-        while_waiting()
         time.sleep(pause_s := min(1.5 * pause_s, _POLL_S))
     try:
         yield

@@ -12,7 +12,6 @@ from typing import Any
 from relight.diagnose.doctor.facts import BUILD_TIME_VARIABLES, AmdGpu, Environment, Gpu, Installer, Limits
 from relight.diagnose.doctor.hosts import host_in
 from relight.diagnose.doctor.install import package_version, read_torch, with_compiled_architectures
-from relight.diagnose.doctor.loading import with_imports
 from relight.diagnose.doctor.rocm import OVERRIDE
 from relight.diagnose.wheels.amd import target_of
 from relight.diagnose.wheels.companions import COMPANIONS
@@ -76,11 +75,6 @@ def can_launch(environment: Environment) -> bool:
     if backend == "rocm":  # On WSL and Windows, only a launch shows whether there is a GPU.
         return _KFD.exists() or environment.driver_system == "windows"
     return backend == "cuda" and (bool(environment.gpus) or environment.host == "jetson")  # NVML misses old Jetsons.
-
-
-def with_launch(environment: Environment) -> Environment:
-    """Return the environment with the outcome of running real kernels in it."""
-    return with_imports(environment, launch=True)
 
 
 def visible_devices(devices: tuple[Device, ...], selection: str | None) -> tuple[Device, ...]:

@@ -24,12 +24,8 @@ def same_build(environment: Environment) -> BuildChoice:
 def matching_companions(environment: Environment) -> BuildChoice:
     """Choose the torchvision and torchaudio that were released with the installed torch."""
     torch = environment.torch or Torch()
-    failed = (failure.package for failure in environment.load_failures if failure.package in COMPANIONS)
-    packages = list(
-        mismatched_companions(environment) | dict.fromkeys(filter(None, failed), "")
-        or environment.companions
-        or ["torchvision"]
-    )
+    failed = {each.package: "" for each in environment.load_failures if each.package and each.package in COMPANIONS}
+    packages = list(mismatched_companions(environment) | failed or environment.companions or ["torchvision"])
     wanted = {package: numbers(companion_for(package, torch.release) or "") for package in packages}
     variant = _official_variant(environment, torch)
     if variant is None or not all(wanted.values()):

@@ -71,13 +71,9 @@ class OnsetRecord:
         rates = [facts for facts in self._steps if facts.step <= rise.step and not math.isnan(facts.learning_rate)]
         if not rates:
             return []
-        highest = max(
-            [facts for facts in rates if facts.step >= rise.good_step] or rates[-1:],
-            key=lambda facts: facts.learning_rate,
-        )
-        lower = [
-            facts for facts in rates if facts.step < highest.step and facts.learning_rate < highest.learning_rate / 2
-        ]
+        latest = [facts for facts in rates if facts.step >= rise.good_step] or rates[-1:]
+        highest = max(latest, key=lambda facts: facts.learning_rate)
+        lower = [each for each in rates if each.step < highest.step and each.learning_rate < highest.learning_rate / 2]
         before = f", up from {lower[-1].learning_rate:.3g} at step {lower[-1].step}" if lower else ""
         return [f"The learning rate was {highest.learning_rate:.3g} at step {highest.step}{before}."]
 

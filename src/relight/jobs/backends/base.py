@@ -28,26 +28,35 @@ class SchedulerStatus:
     time_left_s: int | None = None
 
 
-class Allocation(Protocol):
-    """The resources of a running job, as its controller sees them. No method raises, except `requeue`."""
+class Allocation:
+    """The resources of a running job, as its controller sees them. No method raises, except `requeue`.
+
+    The defaults are those of one node, which the job has from its start and for as long as it likes.
+    """
 
     def acquire(self) -> str | None:
         """Try to get the resources. Returns the reason if it has to be tried again."""
+        return None
 
     def variables(self) -> dict[str, str]:
         """Return the environment variables that the job's processes need to use the resources."""
+        return {}
 
     def first_node(self) -> str:
         """Return the name or address at which the other nodes reach the first."""
+        return "127.0.0.1"
 
     def launcher_options(self, role: str) -> list[str]:
         """Return the options of the launcher that starts `role` on each node."""
+        return []
 
     def is_time_up(self, *, signalled: bool) -> bool:
         """Return whether to save now and give the allocation back. `signalled`: SIGUSR1 came since the last call."""
+        return False
 
     def stop_reason(self) -> StopReason:
         """Return what the back end has done to the job, or is about to."""
+        return "none"
 
     def requeue(self) -> None:
         """Put the job back into the queue. Raises CommandError if the back end refuses."""

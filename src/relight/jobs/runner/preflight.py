@@ -7,7 +7,8 @@ from typing import Any
 
 from relight.diagnose.doctor.describe import describe
 from relight.diagnose.doctor.diagnosis import Diagnosis, diagnose
-from relight.diagnose.doctor.machine import can_launch, read_machine, with_launch
+from relight.diagnose.doctor.loading import with_imports
+from relight.diagnose.doctor.machine import can_launch, read_machine
 from relight.incidents.incident import Incident
 from relight.jobs.provenance import package_versions
 from relight.report.doctor import diagnosis_text
@@ -18,7 +19,7 @@ def check_node(gpus: int) -> dict[str, Any]:
     """Return the findings. A failure that was seen is an `incident` and stops the job; a predicted one is a warning."""
     reading = read_nvml()
     environment = read_machine(sys.executable, describe(), reading)
-    diagnosis = diagnose(with_launch(environment) if gpus and can_launch(environment) else environment)
+    diagnosis = diagnose(with_imports(environment, launch=True) if gpus and can_launch(environment) else environment)
     launch, torch = diagnosis.environment.launch, environment.torch
     if launch:
         is_broken = launch.error is not None

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -198,9 +198,13 @@ class CheckpointBuilder:
 
 
 def free_path(checkpoints: Path, step: int) -> Path:
-    """Return the path for a new checkpoint: its step, with a suffix if the same step has been saved before."""
+    return checkpoints / free_name(step, os.listdir(checkpoints))
+
+
+def free_name(step: int, taken: Container[str]) -> str:
+    """Return the name for a new checkpoint: its step, with a suffix if the same step has been saved before."""
     names = itertools.chain([str(step)], (f"{step}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not os.path.lexists(path := checkpoints / name))
+    return next(name for name in names if name not in taken)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from relight.attribution.incidents import IncidentBuilder
 from relight.attribution.loading import failing_to_load, sentence_on
+from relight.attribution.refetch import in_torch_sandbox
 from relight.attribution.samples import SampleMatch, comes_from
 from relight.guard.errors import incident_in
 from relight.guard.gate.gate import Gate
@@ -34,7 +35,7 @@ from relight.torch_utils.autograd_graph import nodes_from
 from relight.torch_utils.loader_compat import is_worker_crash
 from relight.torch_utils.patching import wrap
 from relight.util.patches import Function, Patch
-from relight.util.sandbox import cut_off, in_fork, in_sandbox
+from relight.util.sandbox import cut_off, in_fork
 
 Trial = Callable[[list[int]], Outcome]  # tries a batch of these rows
 
@@ -57,28 +58,20 @@ def look_closer(failure: Failure, random_state: Tensor | None) -> Incident:
     """
     incident, batch = failure.incident, failure.loop.batches.latest
     if batch and batch.fetcher and is_worker_crash(failure.error):
-        return _in_sandbox(functools.partial(_search_crash, failure, batch)) or incident
+        return in_torch_sandbox(_TIME_LIMIT_S, _search_crash, failure, batch) or incident
     if incident.phase == "data" and batch and batch.failure:
         if incident.op:  # The guard has described it before the loader's frames could be read.
             incident = failure.builder.with_samples_instead(incident, failing_to_load(batch))
         # The guard does not see what a worker does.
         if not batch.samples or (incident.samples_exact and (incident.op or incident.cause not in _GUARD_CAUSES)):
             return incident
-        return _in_sandbox(functools.partial(_search_loader, replace(failure, incident=incident), batch)) or incident
+        return in_torch_sandbox(_TIME_LIMIT_S, _search_loader, replace(failure, incident=incident), batch) or incident
     if not _may_show_more(failure):
         return incident
     weights, found = failure.loop.models.parameters, None
     if weights and all(weight.is_cpu for weight in weights):  # A fork cannot use an accelerator.
-        found = _in_sandbox(functools.partial(_search_step, failure, failure.builder.blamed, random_state))
+        found = in_torch_sandbox(_TIME_LIMIT_S, _search_step, failure, failure.builder.blamed, random_state)
     return found or _left_to_replay(incident)
-
-
-def _in_sandbox(search: Callable[[], Iterator[Incident]]) -> Incident | None:
-    def work() -> Iterator[Incident]:
-        torch.set_num_threads(1)  # OpenMP's threads did not come along.
-        return search()
-
-    return in_sandbox(work, _TIME_LIMIT_S)
 
 
 def _may_show_more(failure: Failure) -> bool:

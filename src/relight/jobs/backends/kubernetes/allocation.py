@@ -4,25 +4,19 @@ import math
 import os
 import time
 
-from relight.jobs.backends.base import StopReason
+from relight.jobs.backends.base import Allocation, StopReason
 from relight.jobs.backends.kubernetes.manifests import ADDRESS_VARIABLE
 from relight.jobs.backends.kubernetes.roster import PodFiles
 from relight.jobs.job import Job
 from relight.jobs.request import margin_s
 
 
-class KubernetesAllocation:
-    """The `Allocation` of a job's pods. They act on how the controller ends, so it has nothing to ask of them."""
+class KubernetesAllocation(Allocation):
+    """The `Allocation` of a job's pods. Pod 0 starts a job without an outcome again, so a requeue does nothing."""
 
     def __init__(self, job: Job) -> None:
         self._files, limit_s = PodFiles(job), job.spec.request.time_s
         self._deadline = time.monotonic() + (limit_s - margin_s(limit_s) if limit_s else math.inf)
-
-    def acquire(self) -> str | None:
-        return None
-
-    def variables(self) -> dict[str, str]:
-        return {}
 
     def first_node(self) -> str:
         """Return pod 0's address. For a while, DNS may still give its name that of the pod before it."""
@@ -37,12 +31,3 @@ class KubernetesAllocation:
     def stop_reason(self) -> StopReason:
         roster = self._files.roster()
         return "evicted" if roster.is_broken or self._files.missing(roster) else "none"
-
-    def requeue(self) -> None:
-        """Do nothing: while the job has no outcome, pod 0 starts it again."""
-
-    def withdraw(self) -> None:
-        """Do nothing: once it has one, the pods end."""
-
-    def release(self) -> None:
-        """Do nothing: the pods hold the resources."""

@@ -28,6 +28,7 @@ from relight.util.files import replace_file
 from relight.util.format import listed
 from relight.util.secrets import known_secrets, scrubbed
 
+_OWN_OPTIONS = ("image", "volume", "namespace", "label", "pod_template")
 _MAX_TITLE = 30  # A pod's host name, `NAME-INDEX`, has 63 characters at most.
 
 
@@ -35,17 +36,7 @@ class KubernetesBackend:
     """The `Backend` for a Kubernetes cluster. A job's id is the name of its Job."""
 
     id_pattern = r"relight-[a-z0-9-]*[0-9a-f]{6}"
-    options: tuple[str, ...] = (
-        "nodes",
-        "cores",
-        "memory",
-        "time",
-        "image",
-        "volume",
-        "namespace",
-        "label",
-        "pod_template",
-    )
+    options: tuple[str, ...] = ("nodes", "cores", "memory", "time", *_OWN_OPTIONS)
     poll_interval_s = 2.0
 
     def has_gpus(self, partition: str | None) -> bool:

@@ -42,10 +42,8 @@ class Manifests:
 
     def job(self) -> Resource:
         def on_exit(action: str, operator: str, *codes: int) -> dict[str, Any]:
-            return {
-                "action": action,
-                "onExitCodes": {"containerName": CONTAINER, "operator": operator, "values": codes},
-            }
+            exits = {"containerName": CONTAINER, "operator": operator, "values": codes}
+            return {"action": action, "onExitCodes": exits}
 
         rules = [
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},

@@ -1,6 +1,6 @@
 """Gets a local job its GPUs, in the order of submission."""
 
-from relight.jobs.backends.base import StopReason
+from relight.jobs.backends.base import Allocation
 from relight.jobs.backends.local import queue
 from relight.jobs.backends.local.gpus import LocalGpu, usable_gpus, users_of
 from relight.jobs.job import Job
@@ -8,8 +8,10 @@ from relight.util.errors import reason
 from relight.util.format import counted, listed
 from relight.util.locks import locked
 
+_OTHER_PLACE = "XDG_STATE_HOME names another place."
 
-class LocalAllocation:
+
+class LocalAllocation(Allocation):
     """The `Allocation` of a local job."""
 
     def __init__(self, job: Job) -> None:
@@ -21,36 +23,16 @@ class LocalAllocation:
         if not self._wanted:
             return None
         try:
-            with locked(queue.folder() / "lock", lambda: None):
+            with locked(queue.folder() / "lock"):
                 return self._take()
         except OSError as error:
-            return (
-                f"The queue in {queue.folder()} cannot be written: {reason(error)}. XDG_STATE_HOME names another place."
-            )
+            return f"The queue in {queue.folder()} cannot be written: {reason(error)}. {_OTHER_PLACE}"
 
     def variables(self) -> dict[str, str]:
         if not self._usable:  # Another maker's GPUs obey this variable too, and are not shared out here.
             return {}
         selection = ",".join(gpu.selector for gpu in self._taken)
         return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": selection}
-
-    def first_node(self) -> str:
-        return "127.0.0.1"
-
-    def launcher_options(self, role: str) -> list[str]:
-        return []
-
-    def is_time_up(self, *, signalled: bool) -> bool:
-        return False
-
-    def stop_reason(self) -> StopReason:
-        return "none"
-
-    def requeue(self) -> None:
-        raise AssertionError("a local job has no time limit, and is never preempted")
-
-    def withdraw(self) -> None:
-        self.release()
 
     def release(self) -> None:
         queue.leave(self._job)

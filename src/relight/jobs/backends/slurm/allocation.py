@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from relight.jobs.backends.base import StopReason
+from relight.jobs.backends.base import Allocation, StopReason
 from relight.jobs.backends.slurm.commands import SqueueRow, Unavailable, call, node_names, queued_jobs
 from relight.jobs.request import Resources, margin_s
 from relight.util.console import say
@@ -26,7 +26,7 @@ _CHECK_AGAIN_S = 60.0
 _SRUN_OPTIONS = {"prepare": ["--kill-on-bad-exit=1", "--wait=0"], "train": ["--kill-on-bad-exit=0", "--wait=900"]}
 
 
-class SlurmAllocation:
+class SlurmAllocation(Allocation):
     """The `Allocation` of a Slurm job."""
 
     def __init__(self, request: Resources) -> None:
@@ -34,9 +34,6 @@ class SlurmAllocation:
         self._id = os.environ.get("SLURM_JOB_ID", "")
         self._next_check = 0.0
         self._save_at = math.inf  # by Slurm's last answer
-
-    def acquire(self) -> str | None:
-        return None
 
     def variables(self) -> dict[str, str]:
         # A site's OOMKillStep would kill the supervisor and the snapshot along with the trainer.
@@ -112,9 +109,6 @@ class SlurmAllocation:
     def withdraw(self) -> None:
         with suppress(CommandError):
             call(["scancel", self._id])
-
-    def release(self) -> None:
-        """Do nothing: Slurm takes the nodes back when the controller ends."""
 
     def _own(self, timeout_s: float) -> SqueueRow | None:
         return queued_jobs(self._id, timeout_s=timeout_s).get(self._id)

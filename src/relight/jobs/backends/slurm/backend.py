@@ -145,10 +145,8 @@ class SlurmBackend:
             log = _latest_log(job)
             state = next((state for words, state in _LOGGED_STATES.items() if re.search(words, log)), "FAILED")
             if state == "FAILED" and not log:
-                reason = (
-                    "It left Slurm's queue without having started." if job.id.isdecimal() else "Slurm has not got it."
-                )
-                return SchedulerStatus(phase="over", cause=None, reason=reason)
+                why = "It left Slurm's queue without having started." if job.id.isdecimal() else "Slurm has not got it."
+                return SchedulerStatus(phase="over", cause=None, reason=why)
             return SchedulerStatus(phase="over", cause=_ENDINGS[state][0], reason=_ENDINGS[state][1])
         if found.state in _ENDINGS:
             return SchedulerStatus(phase="over", cause=_ENDINGS[found.state][0], reason=_ENDINGS[found.state][1])
@@ -167,11 +165,9 @@ class SlurmBackend:
     def _why_waiting(self, job: Job, found: SqueueRow) -> str:
         # The user may have changed these since, with `scontrol update`.
         request = dataclasses.replace(job.spec.request, time_s=found.time_limit_s, partition=found.partition)
-        if found.reason not in ("Resources", "Priority") and (
-            never := why_impossible(request, self._nodes(_cluster(job)))
-        ):
-            return f"{NEVER}: {never}." + reason_code(found)
-        return reason_in_words(found)
+        is_in_line = found.reason in ("Resources", "Priority")
+        never = None if is_in_line else why_impossible(request, self._nodes(_cluster(job)))
+        return f"{NEVER}: {never}.{reason_code(found)}" if never else reason_in_words(found)
 
 
 def _with_a_core_for_each_rank(spec: Spec) -> Spec:

@@ -52,11 +52,7 @@ def batch_script(job: Job, spec: Spec, run_arguments: Sequence[str]) -> str:
         "",
         *([] if _is_nameable(job) else [f"exec >>{_word(str(job.log))} 2>&1"]),
         "trap '' USR1",
-        *(
-            ["unset SLURM_CLUSTERS  # The job asks the cluster that it runs on."]
-            if "SLURM_CLUSTERS" in os.environ
-            else []
-        ),
+        *["unset SLURM_CLUSTERS  # The job asks the cluster that it runs on."] * ("SLURM_CLUSTERS" in os.environ),
         f"cd {_word(spec.program.cwd or '.')} || exit",
         "",
         "# The head calls srun twice. First each node is checked, and stages the data. Then each starts `relight run`",
