@@ -37,7 +37,7 @@ def take_place(
     `is_own` says that the supervisor has started this process as its trainer.
     """
     root = command.root
-    with locked(root.start_lock, lambda: None):
+    with locked(root.start_lock):
         whole, key = read_run_state(root), _key(program, rank_info)
         place = _place_of_group(root, whole, rank_info) if rank_info else None
         if is_new := place is None:
@@ -81,6 +81,11 @@ def discard_if_finished(folder: RunFolder) -> None:
     run_state = run_state_if_readable(folder)
     if run_state.training_outcome == "finished" and not run_state.resumable:
         discard_snapshots(folder)
+
+
+def latest_trainings(root: RunFolder, whole: RunState | None = None) -> list[RunFolder]:
+    """Return the folders of the command's last few trainings. A sweep may have too many to read them all."""
+    return trainings_in(root, whole)[-_MAX_SEARCHED:]
 
 
 def has_had_place(command: Command, program: Program) -> bool:
@@ -131,5 +136,5 @@ def _start_in(folder: RunFolder, program: Program) -> None:
 
 
 def _discard_old_snapshots(root: RunFolder, whole: RunState) -> None:
-    for folder in trainings_in(root, whole)[-_MAX_SEARCHED:-_FINISHED_KEPT]:
+    for folder in latest_trainings(root, whole)[:-_FINISHED_KEPT]:
         discard_if_finished(folder)
