@@ -262,3 +262,19 @@ def test_a_save_of_diverged_weights_says_so(protect):
     message = protected.shutdown(KeyboardInterrupt()).message
     assert "as of step 32" in message
     assert "Beware: the loss had diverged by then. The snapshot of step 20, from before, is in" in message
+
+
+def test_after_a_rollback_the_growth_is_that_of_the_weights_that_came_back(protect):
+    protected = protect(snapshot_every=1000)
+    relight.protect(on_divergence="rollback")
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    for step in range(200):
+        if step in (20, 60, 93):  # They grow harmlessly, then harmfully, and after the rollback harmfully again.
+            model.weight.data *= 10 if step < 93 else 3
+        is_ruined = model.weight.item() > (50 if step < 93 else 2)
+        optimizer.zero_grad()
+        (1e-3 * model.weight.sum() + (40 if is_ruined else 1)).backward()
+        optimizer.step()
+    assert [(each.action, each.step) for each in protected.incidents] == [("rolled-back", 59), ("rolled-back", 92)]

@@ -167,6 +167,9 @@ class DivergenceWatch(LoopListener, DivergenceHooks):
             if self.response.act(found := self._found()):
                 self._onset.forget_after(found.good_step)
                 self._end_rise()
+                self._growth = WeightGrowth()  # The weights that came back may be far smaller than the last usual ones.
+                if optimizer := self._loop.main_optimizer:
+                    self._growth.note_usual_step(optimizer)
 
     def _found(self) -> Divergence:
         rise = self._detector.rise
