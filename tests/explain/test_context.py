@@ -1,8 +1,11 @@
 """Messages whose cause or advice depends on where they were raised, and logs whose figures are the only sign."""
 
+import runpy
+
 import pytest
 
 from relight.diagnose.logs.explain import explain_text
+from relight.incidents.causes.catalogue import CAUSES
 from relight.incidents.exceptions import incident_of_exception
 from support.logs import MESSAGES, OUT_OF_MEMORY, PEER_CLOSED, PROGRESS, on_rank, raised_in, traceback
 
@@ -145,3 +148,10 @@ def test_a_live_guess_gives_advice_but_no_name():
     incident = incident_of_exception(ModuleNotFoundError("No module named 'timm'"))
     assert (incident.cause, incident.details) == ("exception", ["Probable cause: a package is missing."])
     assert "pip install" in incident.advice[0]
+
+
+def test_a_live_error_is_judged_with_the_line_that_raised_it(tmp_path):
+    (script := tmp_path / "data.py").write_text("import os\nassert os.path.exists('absent.txt')\n")
+    with pytest.raises(AssertionError) as raised:
+        runpy.run_path(str(script))
+    assert incident_of_exception(raised.value).details == [f"Probable cause: {CAUSES['missing-file'].title}."]

@@ -9,6 +9,7 @@ import click
 
 from relight.cli.errors import CliError
 from relight.cli.output import show
+from relight.cli.program import python_with_torch
 from relight.diagnose.doctor.diagnosis import diagnose
 from relight.diagnose.doctor.facts import Environment, UnreadableInput
 from relight.report.doctor import diagnosis_text
@@ -16,7 +17,11 @@ from relight.util.errors import reason
 
 
 @click.command()
-@click.option("--python", metavar="PATH", help="Inspect this interpreter (3.6 or newer) instead of relight's own.")
+@click.option(
+    "--python",
+    metavar="PATH",
+    help="Inspect this interpreter (3.6 or newer) instead of the one that `relight run` uses.",
+)
 @click.option("--from", "report", metavar="FILE", help="Read a pasted report instead of this machine; - is stdin.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 def doctor(python: str | None, report: str | None, as_json: bool) -> None:
@@ -52,6 +57,7 @@ def _from_machine(given: str | None) -> Environment:
     from relight.diagnose.doctor.machine import can_launch, read_machine
     from relight.util.nvml import read_nvml
 
+    given = python_with_torch() if given is None else given
     python = sys.executable if given is None else find_interpreter(given)
     description: dict[str, Any] = describe() if given is None else description_of(python)
     environment = read_machine(python, description, read_nvml())

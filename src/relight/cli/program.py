@@ -29,7 +29,7 @@ def program_of(name: str, arguments: Sequence[str], *, is_module: bool, runs_her
     if is_module or _is_script(name):
         if not is_module:
             check_script(name)
-        return replace(program, python=_python_with_torch())
+        return replace(program, python=python_with_torch())
     if re.match(r"[A-Za-z_]\w*=", name) and arguments and not os.path.exists(name):  # as in `NAME=value python ...`
         return replace(program, name="env", arguments=[name, *arguments], is_command=True)
     if not shutil.which(name) and os.path.isfile(name):
@@ -121,7 +121,7 @@ def _executable_of(python: str, *, with_torch: bool = False) -> str | None:
     return None
 
 
-def _python_with_torch() -> str | None:
+def python_with_torch() -> str | None:
     """Return the active environment's Python if that has torch and relight's own has none, as under pipx."""
     if importlib.util.find_spec("torch") is not None:
         return None

@@ -22,8 +22,8 @@ def incident_of_exception(error: BaseException) -> Incident:
     if is_own_mistake(error):
         details = [f"It was raised in {own_line(error)}: probably relight's fault, not the script's."]
         return Incident(cause="exception", summary=summary, details=details, error_type=type(error).__name__)
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    found = recognize(text, [(code.co_filename, code.co_name) for code in codes])
+    frames = traceback.extract_tb(error.__traceback__)
+    found = recognize(text, [(each.filename, each.name) for each in frames], (frames[-1].line or "") if frames else "")
     # A guess gives its advice, but not its name, on which restarts are decided.
     return Incident(
         cause=found.cause.name if found and found.certain else "exception",

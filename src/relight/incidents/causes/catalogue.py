@@ -68,8 +68,11 @@ class Recognition(NamedTuple):
     advice: list[str]
 
 
-def recognize(text: str, frames: Sequence[tuple[str, str]] = ()) -> Recognition | None:
-    """Return what an error, given as "TypeName: message", shows. `frames` are the files and functions above it."""
+def recognize(text: str, frames: Sequence[tuple[str, str]] = (), source: str = "") -> Recognition | None:
+    """Return what an error, given as "TypeName: message", shows.
+
+    `frames` are the files and functions above it, and `source` is the line that has raised it.
+    """
     above = normalize("".join(f"{file} in {function}" for file, function in frames))
     normalized, paths = above + normalize(text), [file for file, _ in frames]
     found = [
@@ -84,7 +87,7 @@ def recognize(text: str, frames: Sequence[tuple[str, str]] = ()) -> Recognition 
     causes = sure or [cause for cause, _ in found]
     root = next((cause for cause in causes if not any(other.name in cause.follows for other in causes)), None)
     if root is None:
-        name = guess(text, frames)
+        name = guess(text, frames, source)
         return Recognition(CAUSES[name], False, list(CAUSES[name].advice)) if name else None
     return Recognition(root, bool(sure), root.advice_for(pattern for cause, pattern in found if cause is root))
 

@@ -60,11 +60,13 @@ def _message(report: Report, title: str, incident: Incident | None, kind: Kind) 
 
 
 def _saved(report: Report) -> str:
+    if report.status == "finished" and report.root_cause is None:  # What is left then is an older snapshot.
+        return ""
     if checkpoint := report.lead.checkpoint:
         return saved_text(checkpoint)
     if why := report.lead.run_state.not_saved:
         return not_saved_text(why)
-    return "" if report.status == "finished" else "No checkpoint is on disk."
+    return "No checkpoint is on disk."
 
 
 def _way_on(report: Report) -> str:
