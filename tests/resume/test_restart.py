@@ -141,6 +141,17 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
     assert len(list(temporary.glob("pymp-*"))) <= 2  # Those of the workers that the group's SIGKILL gave no chance.
 
 
+def test_a_killed_writer_is_replaced(project):
+    pause = "[time.sleep(0.01) for _ in iter(lambda: os.path.exists(f'go on from {step}'), True)]"
+    script(project, f"step in (5, 9) and once(f'at {{step}}') and {pause}")
+    project.start([*RELIGHT, "run", "--dir", "run", "--snapshot-every", "4", "train.py"], env=saving_every(0.01))
+    wait_until((project.path / "at 5").exists, "it is in step 5")
+    (writer := psutil.Process(history(project).writer.pid)).kill()
+    wait_until(lambda: is_gone(writer), "the writer is dead")
+    (project.path / "go on from 5").touch()
+    wait_until((project.path / "run/checkpoints/8").exists, "the next snapshot is on disk")
+
+
 def test_a_restart_does_not_wait_for_the_disk(project):
     """The test holds the slots' locks, as a writer does for as long as a slow disk takes."""
     pause = "once(f'at {step}') and [time.sleep(0.01) for _ in iter(lambda: os.path.exists('unlocked'), True)]"

@@ -81,8 +81,11 @@ class WriterProcess:
             self.start()
 
     def start(self) -> None:
-        """Start the writer through a shell that exits at once, so that the script never finds it among its children."""
-        if self._process:
+        """Start the writer through a shell that exits at once, so that the script never finds it among its children.
+
+        A writer that has been killed is replaced, or nothing would reach the disk until the trainer ends.
+        """
+        if self._process and self._process.may_be_alive():
             return
         events, descriptors = self._events, self._memory.descriptors
         parent = ProcessId.with_id(os.getppid()) if events.rank_info and self._socket is None else None
