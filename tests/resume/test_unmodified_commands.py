@@ -115,6 +115,17 @@ def test_a_launcher_is_restarted(own_restarts, project):
     assert (report["restarts"], report["resumes"], len(report["trainings"])) == (1, [{"step": 8, "check": "same"}], 1)
 
 
+WAITING = "import os, time\nopen(f'pid-{os.getpid()}', 'w').close()\ntime.sleep(180)"
+
+
+def test_a_launcher_that_is_stopped_before_its_ranks_train_has_not_failed(project):
+    process = project.start([*RELIGHT, "run", *TORCHRUN, project.write(WAITING)], env=ON_LOOPBACK)
+    wait_until(lambda: any(project.path.glob("pid-*")), "a rank has started")
+    process.terminate()
+    result, report = project.finish(process), project.report()
+    assert (report["status"], report["incidents"]) == ("interrupted", []), result.stderr
+
+
 def test_inside_a_launcher(project):
     expected = undisturbed(project)
     launch = [*TORCHRUN, "--nproc-per-node=2", "--no-python", *RELIGHT, "run", "--snapshot-every=4"]

@@ -20,6 +20,7 @@ class Launcher:
     starts_tasks: bool = False
     libraries: Sequence[str] = ()
     errors: Sequence[str] = ()  # the exceptions that it raises when a process of its has failed
+    stop_errors: Sequence[str] = ()  # those that it raises when a signal has told it to stop
 
     def rank_and_size(self) -> tuple[int, int] | None:
         """Return this process's rank and the number of ranks, if this launcher has started it as one of several."""
@@ -35,7 +36,8 @@ TORCHRUN = Launcher(  # Accelerate's and DeepSpeed's launchers set the same vari
     variables=("RANK", "WORLD_SIZE"),
     needs="MASTER_PORT",
     launch=("TORCHELASTIC_RUN_ID", *_SLURM_STEP),
-    errors=("ChildFailedError", "SignalException"),
+    errors=("ChildFailedError",),
+    stop_errors=("SignalException",),
 )
 # Where one launcher runs inside another, the inner one comes first.
 LAUNCHERS = (
@@ -71,7 +73,11 @@ def is_launcher(program: str) -> bool:
 
 
 def is_launchers_error(error_type: str | None) -> bool:
-    return any(error_type in launcher.errors for launcher in LAUNCHERS)
+    return any(error_type in (*launcher.errors, *launcher.stop_errors) for launcher in LAUNCHERS)
+
+
+def is_launchers_stop(error_type: str) -> bool:
+    return any(error_type in launcher.stop_errors for launcher in LAUNCHERS)
 
 
 def number_in(variable: str) -> int | None:

@@ -13,6 +13,7 @@ from relight.record.checkpoint.manifest import SaveResult
 from relight.record.checkpoint.room import before_divergence
 from relight.record.config import Program
 from relight.record.events.writer import EventWriter, Role
+from relight.record.launchers import is_launchers_error, is_launchers_stop
 from relight.report.reporter import Reporter
 from relight.report.text import AFTER_DIVERGENCE, ending_text, resume_advice, save_result_text
 from relight.runtime.mode import Mode
@@ -40,7 +41,8 @@ class ExitReason:
     @property
     def interrupted(self) -> bool:
         chain = chain_of(self.error) if self.error else ()
-        return self.signal is not None or any(isinstance(link, KeyboardInterrupt) for link in chain)
+        stops = (isinstance(link, KeyboardInterrupt) or is_launchers_stop(type(link).__name__) for link in chain)
+        return self.signal is not None or any(stops)
 
     @property
     def causes(self) -> list[BaseException]:
@@ -115,7 +117,10 @@ class Shutdown:
             abort(self._events)
             if training and why.causes and len(incidents) == 1:
                 incidents = [self._looked_into(found[0], why.causes[0], training) or incidents[0]]
-        if training is None or why.aborted or not self._origin.reports_itself:
+        is_passed_on = self._events.role is Role.BYSTANDER and any(
+            is_launchers_error(incident.error_type) for incident in incidents
+        )
+        if training is None or why.aborted or is_passed_on or not self._origin.reports_itself:
             return ExitReport(incidents, saved)
         return ExitReport(incidents, saved, self._message(why, incidents, saved, training))
 
