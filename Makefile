@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 FAULTS ?= 500
+SEED ?= 0
 SCRIPTS ?= 2000
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -27,9 +28,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-campaign: $(READY)
+# Four on two cores, since a run often waits. A campaign in pieces has the restarts of several ranks in its first.
+campaign: $(READY) build/deepspeed
 	$(BIN)/python -m compileall -q src
-	FAULTS=$(FAULTS) $(BIN)/pytest -q -n 3 --dist worksteal tests/campaign tests/ranks/test_restarts.py
+	FAULTS=$(FAULTS) SEED=$(SEED) TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/inductor \
+		$(BIN)/pytest -q -n 4 --dist worksteal tests/campaign $(if $(filter 0,$(SEED)),tests/ranks/test_restarts.py)
 
 odd: $(READY)
 	$(BIN)/python -m compileall -q src
