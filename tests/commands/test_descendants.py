@@ -135,6 +135,14 @@ def test_sigterm_reaches_the_trainer_under_a_shell(project):
     assert (report["status"], report["checkpoint"]["step"]) == ("interrupted", report["steps"])
 
 
+def test_sigterm_ends_a_script_under_a_shell_that_has_yet_to_train(project):
+    starting = "import os, time; print(os.getpid(), flush=True); time.sleep(180)"
+    process = shell(project, f"python -c '{starting}'\necho more", start=True)
+    script = psutil.Process(int(process.stdout.readline()))
+    process.terminate()
+    assert (process.wait(), is_gone(script), project.report()["status"]) == (-signal.SIGTERM, True, "interrupted")
+
+
 @slow
 def test_a_trainer_that_outlives_the_command_speaks_for_itself(project):
     shell(project, "(while [ ! -e go ]; do sleep 0.1; done; python train.py 3 bad) >log 2>&1 &")

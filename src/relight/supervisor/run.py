@@ -43,6 +43,7 @@ from relight.util.process import shell_exit_code
 from relight.util.signals import exit_by_signal
 
 _REPLAY_LIMIT_S = 600.0
+_FATAL_TO_A_SHELL = (signal.SIGTERM, signal.SIGHUP)  # It dies of these at once, and leaves its children running.
 
 
 def run(config: RunConfig, folder: Path | None, max_restarts: int, nodes: Nodes | None) -> int:
@@ -89,6 +90,8 @@ class Supervisor:
             spawner.end_leftovers()
             config = config.for_restart(self._events.folder.path)
         spawner.close()
+        if spawner.told_to_stop and -attempt.exit_code in _FATAL_TO_A_SHELL and not self._has_stopped_training():
+            spawner.end_leftovers()  # One that was still starting would go on to train, with nobody to stop it.
         outcome = attempt.outcome
         if outcome == "finished" and spawner.told_to_stop and run_state_if_readable(self._events.folder).resumable:
             outcome = "interrupted"  # The script's own handler has ended it in good order.
@@ -106,6 +109,10 @@ class Supervisor:
         return list(
             map(run_state_if_readable, dict.fromkeys([self._events.folder, *trainings_in(self._events.folder)]))
         )
+
+    def _has_stopped_training(self) -> bool:
+        states = map(run_state_if_readable, trainings_in(self._events.folder))
+        return any(run_state.training_outcome in ("interrupted", "failed") for run_state in states)
 
     def _has_resumed(self) -> bool:
         return any(run_state.resumes and not run_state.earlier for run_state in self._states())
