@@ -54,6 +54,18 @@ def test_a_bad_batch_on_one_rank_is_skipped_by_all_in_the_folder_that_the_script
     assert result.stderr.count("2 of 30 steps skipped") == 1
 
 
+def test_a_batch_that_was_to_be_skipped_is_not_blamed_for_another_ranks_death(project):
+    fault = """
+        if (rank, step) == (0, 7):
+            x[2] = 99
+        if (rank, step) == (1, 7) and once("struck"):
+            time.sleep(0.5), os.kill(os.getpid(), 9)
+    """
+    result = project.relight("run", "--nproc", 2, "--on-bad-batch=skip", project.write(script(fault, epochs=1)))
+    assert result.returncode == 0, result.stderr
+    assert brief(project.report()) == [("killed", "restarted", 1, 7), ("index-out-of-range", "skipped", 0, 7)]
+
+
 def test_a_shorter_shard_is_blamed_and_not_the_rank_that_loses_its_connection(project):
     name = project.write(script("if (rank, step) == (1, 5): sys.exit()", resumable=False))
     assert project.relight("run", "--nproc", 2, name).returncode == 1

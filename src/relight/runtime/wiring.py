@@ -185,7 +185,11 @@ class Training:
         if not fault and not device_waits:
             self._divergence.final_check()
         unknown = (replace(training.builder.of_exception(error, fault), step=self.loop.step) for error in chain[:1])
-        return earlier + (known or list(unknown))
+        found = known or list(unknown)
+        # A bad batch that was about to be skipped has no part in another rank's failure, and must not bar a restart.
+        if training.gate.policy == "skip" and any(incident.is_secondary for incident in found):
+            earlier = [incident for incident in earlier if incident.has_non_finite_weights]
+        return earlier + found
 
     def look_closer(self, incident: Incident, error: BaseException) -> Incident:
         """Return an error's incident with what running the step again in a sandbox shows."""
