@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 
 from relight.cli.main import main
 
@@ -15,5 +16,6 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.dont_write_bytecode = True  # Writing it renames a file.
+    tempfile.gettempdir()  # The first call deletes a file of its own.
     sys.addaudithook(count)
     main()
