@@ -316,11 +316,12 @@ def _resume(run_state: RunState, step: int) -> None:
     """Take over the history of the earlier starts that this one resumes."""
     while earlier := run_state.earlier:
         _mark_restarted(earlier, dropped=False)
-        run_state.started, run_state.restarts = earlier.started, earlier.restarts
+        run_state.started, run_state.restarts = earlier.started, earlier.restarts + run_state.restarts
         run_state.incidents[:0], run_state.resumes[:0] = earlier.incidents, earlier.resumes
         run_state.dropped_batches |= earlier.dropped_batches
         run_state.divergence = run_state.divergence or earlier.divergence
-        run_state.earlier = None if earlier.resumable else earlier.earlier  # Past those that were refused.
+        # On past those that were refused, or that ended before their first snapshot.
+        run_state.earlier = None if earlier.resumable and earlier.device else earlier.earlier
     if run_state.divergence and step <= run_state.divergence.good_step:
         run_state.divergence = None
     # The steps after the checkpoint are about to be taken again, and would report their incidents twice.
