@@ -144,6 +144,35 @@ def test_sigterm_ends_a_script_under_a_shell_that_has_yet_to_train(project):
 
 
 @slow
+def test_sigterm_reaches_a_trainer_whose_watchdog_is_still_starting(project):
+    project.write(
+        """
+        import json, os, signal, sys, time
+        import torch
+
+        def stop_the_watchdog():
+            events = map(json.loads, open("run/events.jsonl"))
+            (pid,) = [each["process"]["pid"] for each in events if each["event"] == "keeper"]
+            os.kill(pid, signal.SIGSTOP)
+            print(pid, flush=True)
+
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        stop_the_watchdog()
+        time.sleep(600)
+    """,
+        "slow.py",
+    )
+    process = shell(project, "python slow.py\necho more", "--dir=run", start=True)
+    watchdog = psutil.Process(int(process.stdout.readline()))
+    process.terminate()
+    wait_until((project.path / "run/ranks/stop").exists, "the trainer has been asked to stop")
+    watchdog.resume()
+    assert (project.finish(process).returncode, project.report("run")["status"]) == (-signal.SIGTERM, "interrupted")
+
+
+@slow
 def test_a_trainer_that_outlives_the_command_speaks_for_itself(project):
     shell(project, "(while [ ! -e go ]; do sleep 0.1; done; python train.py 3 bad) >log 2>&1 &")
     assert project.report()["status"] == "finished"

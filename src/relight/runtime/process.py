@@ -31,6 +31,7 @@ from relight.runtime.shutdown import ExitReason, ExitReport, Shutdown
 from relight.runtime.signals import waits_for_work
 from relight.runtime.stack_server import StackServer, switch_on_flight_recorder
 from relight.supervisor.watchdog.stack_client import StackClient
+from relight.supervisor.watchdog.watchdog import stop_request_in
 from relight.supervisor.writer import WriterProcess
 from relight.util.console import say
 from relight.util.errors import RecordError, reason
@@ -117,6 +118,7 @@ class ProtectedProcess:
             return
         if self.config.program.cwd is None:  # When torch was imported, the script had no name yet.
             self.config = dataclasses.replace(self.config, program=own_program())
+        earlier_request = stop_request_in(self.placement.command.root)  # The watchdog starts too late to tell.
         try:
             self.placement.take(self.config.program, path)
         except (OSError, RecordError) as error:
@@ -130,7 +132,7 @@ class ProtectedProcess:
                 restarted=bool(rank_info and rank_info.attempt),
                 folder_was_named=self.config.folder_was_named or not is_root,
             )
-            self._make_writer_the_watchdog()
+            self._make_writer_the_watchdog(earlier_request)
             self._writer.start_watchdog()
         if self.resumption:
             self.resumption.begin()
@@ -235,10 +237,10 @@ class ProtectedProcess:
         if not (training and training.close_in_child(self._pid)) and not is_sandbox():
             self.mode.on_fork()
 
-    def _make_writer_the_watchdog(self) -> None:
+    def _make_writer_the_watchdog(self, earlier_request: str = "") -> None:
         """Have the checkpoint writer watch this process, since no supervisor or agent does."""
         watchdogs_end, own_end = StackClient.pair()
-        self._writer.watch_on(watchdogs_end, self.placement.command if self.placement else None)
+        self._writer.watch_on(watchdogs_end, self.placement.command if self.placement else None, earlier_request)
         self._stack_server = StackServer(own_end, self._abort)
         if self.training:
             self._stack_server.follow(self.training.loop)

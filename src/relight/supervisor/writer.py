@@ -60,6 +60,7 @@ class _Task:
     stack_socket: int | None
     handle: int | None  # a pidfd of the trainer
     command: Command | None  # for a followed trainer
+    earlier_request: str  # to stop, from before that took its place
 
 
 class WriterProcess:
@@ -69,11 +70,12 @@ class WriterProcess:
         self._events, self._memory = events, memory
         self._socket: int | None = None
         self._command: Command | None = None
+        self._earlier_request = ""
         self._process: ProcessId | None = None
 
-    def watch_on(self, stack_socket: int, command: Command | None) -> None:
+    def watch_on(self, stack_socket: int, command: Command | None, earlier_request: str) -> None:
         """Make the writer the watchdog too, for a trainer that has no supervisor or agent of its own."""
-        self._socket, self._command = moved_up(stack_socket), command
+        self._socket, self._command, self._earlier_request = moved_up(stack_socket), command, earlier_request
 
     def start_watchdog(self) -> None:
         """Start the writer ahead of the first snapshot if it is the watchdog too."""
@@ -91,7 +93,17 @@ class WriterProcess:
         parent = ProcessId.with_id(os.getppid()) if events.rank_info and self._socket is None else None
         handle = None if self._socket is None else open_handle()
         folder, trainer = str(events.folder.path), ProcessId.current()
-        task = _Task(folder, descriptors, trainer, parent, events.rank_info, self._socket, handle, self._command)
+        task = _Task(
+            folder,
+            descriptors,
+            trainer,
+            parent,
+            events.rank_info,
+            self._socket,
+            handle,
+            self._command,
+            self._earlier_request,
+        )
         # A batch system sends these to every process of a job, and the writer has to outlast the trainer.
         ignored = " ".join(number.name.removeprefix("SIG") for number in REQUESTS_TO_STOP)
         shell = ["/bin/sh", "-c", f'trap "" {ignored}; "$@" >/dev/null & echo $!', "sh"]
@@ -122,7 +134,8 @@ def main() -> None:
     task = from_json(_Task, json.loads(sys.argv[1]))
     command, memory, kills_before = task.command, SharedMemory(task.descriptors), cgroup.memory().oom_kills
     events = EventWriter(RunFolder.at(task.folder), task.rank_info, Role.FOLLOWED if command else Role.OWN)
-    watchdog, settings = None, (command.hang_timeout_s, command.root) if command else (None, None)
+    settings = (command.hang_timeout_s, command.root, task.earlier_request) if command else (None, None, "")
+    watchdog = None
     with contextlib.suppress(psutil.NoSuchProcess):
         if task.stack_socket:
             watchdog = Watchdog(task.trainer.pid, socket.socket(fileno=task.stack_socket), events, memory, *settings)

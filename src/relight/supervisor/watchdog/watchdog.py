@@ -45,6 +45,11 @@ def is_aborted(events: EventWriter) -> bool:
     return events.rank_info is not None and events.folder.abort_mark(events.attempt_name).exists()
 
 
+def stop_request_in(folder: RunFolder) -> str:
+    """Return the supervisor's latest request to stop, or ""."""
+    return read_tail(folder.stop_request, _MAX_REQUEST_BYTES).decode(errors="replace")
+
+
 class Watchdog:
     """Writes a trainer's heartbeat, reports a stall, and with `timeout_s` ends the trainer after one.
 
@@ -59,12 +64,15 @@ class Watchdog:
         memory: SharedMemory,
         timeout_s: float | None,
         command: RunFolder | None = None,
+        earlier_request: str = "",
     ) -> None:
         # `command` is given for a followed trainer: the folder in which its supervisor asks it to stop.
         self._process, self._stacks, self._timeout_s = psutil.Process(pid), StackClient(stack_socket), timeout_s
         self._events = EventWriter(events.folder, events.rank_info, events.role)  # The thread may move it.
         self._memory, self._asking_folders = memory, [command, events.folder] if command else []
-        self._known_stop_requests = self._stop_requests()  # One from before this trainer began is not meant for it.
+        # One from before this trainer began is not meant for it. The command may have had a new one since.
+        self._known_stop_requests = self._stop_requests() - {stop_request_in(command) if command else ""}
+        self._known_stop_requests.add(earlier_request)
         self._run_state: ChangingRunState | None = ChangingRunState() if events.role is Role.OWN else None
         self._probe = LivenessProbe(self._process, self._stacks, self._events, memory, timeout_s)
         self._heartbeat = self._written = Heartbeat(rank=events.rank)
@@ -137,8 +145,8 @@ class Watchdog:
                 if (number := int(request.split()[0])) not in self._memory.signals():
                     self._process.send_signal(number)
 
-    def _stop_requests(self) -> set[bytes]:
-        return {read_tail(folder.stop_request, _MAX_REQUEST_BYTES) for folder in self._asking_folders} - {b""}
+    def _stop_requests(self) -> set[str]:
+        return set(map(stop_request_in, self._asking_folders)) - {""}
 
     def _judge_stall(self) -> None:
         """Report a hang if this is the lowest living rank, and all living ranks have been quiet for the limit."""
