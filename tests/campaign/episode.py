@@ -155,7 +155,14 @@ class Episode:
         logs = (self.folder.events, self.folder.output, self.project.path / "run.log")
         self._limit_files(max(each.stat().st_size for each in logs) + 50_000)
         self.kill(rank)
-        self._limit_files(resource.RLIM_INFINITY)
+
+        def lift():  # Again and again, since a fork that was under way has kept the limit.
+            is_back = self._see_trainers() or (self.project.path / "paused").exists()
+            self._limit_files(resource.RLIM_INFINITY)
+            time.sleep(0 if is_back else 0.2)
+            return is_back
+
+        self._wait(lift, "the next attempt has begun")
 
     # Faults after which the user starts the run again
 
@@ -335,15 +342,10 @@ class Episode:
         return self.project.python(HERE / "killed_clean.py", killed_at_change, "clean", "--yes", *options)
 
     def _limit_files(self, size):
-        """Limit the size of the files that the run's processes write. One may start another meanwhile."""
-        is_done = False
-        while not is_done:
-            is_done = True
-            for process in processes_in(self.project):
-                with suppress(psutil.Error):
-                    if process.rlimit(resource.RLIMIT_FSIZE)[0] != size:
-                        is_done = False
-                        process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        """Limit the size of the files that the run's processes write."""
+        for process in processes_in(self.project):
+            with suppress(psutil.Error):
+                process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def _writer(self, rank):
         """Return the checkpoint writer of a rank's present trainer, or None."""
