@@ -21,6 +21,7 @@ PROBLEMS = LOST, UNREADABLE, INEXACT, MISDIAGNOSED, LEFTOVERS, BROKEN_OFF = (
     "leftovers",
     "runs that did not go on",
 )
+_MOST_STEPS_UNDONE = 50  # Large gradients by chance count as a first sign, and take a rollback further back.
 
 
 class Checks:
@@ -104,7 +105,7 @@ class Checks:
             self.note(MISDIAGNOSED, f"{skipped} for {bad}")
         rollbacks, ruined = self.rollbacks(), [each.step for each in plan if each.kind == "divergence"]
         if len(rollbacks) != len(ruined) or not all(
-            step - STEPS_TO_ROLL_BACK <= good <= step < at <= step + STEPS_TO_ROLL_BACK
+            step - _MOST_STEPS_UNDONE <= good <= step < at <= step + STEPS_TO_ROLL_BACK
             for (good, at), step in zip(rollbacks, ruined, strict=True)
         ):
             self.note(MISDIAGNOSED, f"the rollbacks {rollbacks} for divergences at {ruined}")

@@ -17,7 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-RUINOUS_RATES = 5.0, 50.0, 500.0
+RUINOUS_RATES = 5.0, 50.0, 500.0, 5000.0, 50000.0
+LEAST_LOSS = 5  # The loss of four samples varies so much that it would look like the start of a divergence.
 
 
 class Data(Dataset):
@@ -91,6 +92,10 @@ def obey(step, pace_s):
 # The training
 
 
+def local_part(tensor):
+    return getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
+
+
 def build(layout, variant):
     torch.manual_seed(0)
     front = nn.Sequential(nn.Embedding(50, 256), nn.Linear(256, 256))
@@ -128,6 +133,11 @@ def with_deepspeed(model, stage):
     return engine, optimizer, scheduler
 
 
+def is_ruined(model):
+    (scale,) = [each.weight for each in model.modules() if isinstance(each, nn.BatchNorm1d)]
+    return bool((local_part(scale) - 1).abs().max() > 0.5)
+
+
 def update(model, optimizer, scheduler, loss, ruinous_rate):
     if hasattr(model, "zero_optimization_stage"):
         model.backward(loss)
@@ -155,8 +165,7 @@ def roll_back_by_hand(step, rollbacks, kept, model, optimizer):
 
 
 def digest(model):
-    tensors = [*model.parameters(), *model.buffers()]
-    parts = [getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)) for each in tensors]
+    parts = map(local_part, [*model.parameters(), *model.buffers()])
     return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in parts)).hexdigest()
 
 
@@ -185,7 +194,9 @@ def main(name):
             roll_back_by_hand(step, task["rollbacks"], kept, model, optimizer)
             x[0] += 50 * (bad.get(step) == "bad_index")
             y[0] += float("nan") if bad.get(step) == "nan" else 0
-            update(model, optimizer, scheduler, (model(x) - y).square().mean(), rates.get(step))
+            is_diverging = step in task["divergences"] or (step in rates and is_ruined(model))  # until the rollback
+            loss = (model(x) - y).square().mean() + LEAST_LOSS
+            update(model, optimizer, scheduler, loss, rates[step] if is_diverging else None)
             step += 1
     publish(f"{name}-{RANK}.sha", digest(model))
     if RANKS > 1:
