@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from relight.torch_utils.warn_once import WarnOnce
 from relight.util.weak import WeakMap
 
 _MAX_OPTIMIZERS = 32
-_UPDATES_BEFORE_WARNING, _UPDATES_BEFORE_NOTE = 16, 128  # A shorter run is a trial, and a note may yet be refuted.
+_UPDATES_BEFORE_WARNING, _UPDATES_BEFORE_NOTE = 16, 128  # A shorter run is a smoke test; a note may be refuted.
 _UPDATES_TO_CONFIRM = 3
 _PASSES_WITH_WORKER_REPORTS = 4
 
@@ -150,19 +150,11 @@ class Inspector(LoopListener):
             return
         advice = [finding.cure, f"To switch this check off: {VARIABLE}={check.name}"]
         step = self._loop.step - 1 if finding.step is None else finding.step
-        incident = Incident(
-            cause=check.name,
-            action="warned",
-            step=step,
-            rank=None,
-            module=finding.module,
-            summary=finding.summary,
-            advice=advice,
-        )
-        self._report(incident)
+        incident = Incident(cause=check.name, action="warned", step=step, rank=None, module=finding.module)
+        self._report(replace(incident, summary=finding.summary, advice=advice))
 
     def _drop(self, check: Check) -> None:
-        """End a kind of check for all optimizers. Once is enough."""
+        """End a kind of check for all optimizers, so that each fault is said only once."""
         self._kinds = [kind for kind in self._kinds if kind is not type(check)]
         for watched in self._all:
             watched.checks = [each for each in watched.checks if type(each) in self._kinds]
