@@ -233,7 +233,7 @@ def version(tensor: Tensor) -> int:
 
 
 def storage_id(tensor: Tensor) -> int:
-    has_storage = not nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor)
+    has_storage = (type(tensor) is Tensor or not nn.parameter.is_lazy(tensor)) and torch._C._has_storage(tensor)
     return torch._C._storage_address(tensor) if has_storage else 0  # type: ignore[attr-defined]
 
 
@@ -269,6 +269,8 @@ def weak_tensor(tensor: Tensor) -> Callable[[], Tensor | None]:
 
 def address_of(tensor: Tensor) -> tuple[int, int]:
     """Return where a tensor's values lie and how many there are. `detach` changes neither."""
+    if type(tensor) is Tensor and torch._C._has_storage(tensor) and (address := tensor.data_ptr()):
+        return address, tensor.numel()
     if type(tensor) is not Tensor:
         tensor = plain_values(tensor)
         if inner := inner_tensors(tensor):

@@ -1,7 +1,7 @@
 """The private names of torch's modules, optimizers, schedulers and scalers."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -31,6 +31,24 @@ def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _registered(module, "_buffers")
+
+
+def module_tree(model: nn.Module) -> list[nn.Module]:
+    """Return what `modules` yields, in the same order. A snapshot asks several times, so this spares every call."""
+    found, waiting = {}, [model]
+    while waiting:
+        module = waiting.pop()
+        if (key := object.__hash__(module)) not in found:
+            found[key] = module
+            if children := attributes_of(module).get("_modules"):
+                waiting += [child for _, child in list(children.items())[::-1] if child is not None]
+    return list(found.values())
+
+
+def parameters_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Return the modules' own parameters, without their names."""
+    registries = [members for module in modules if (members := attributes_of(module).get("_parameters"))]
+    return [member for members in registries for _, member in list(members.items()) if member is not None]
 
 
 def _registered(module: nn.Module, registry: str) -> list[tuple[str, Any]]:

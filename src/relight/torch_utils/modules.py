@@ -45,7 +45,7 @@ def instances_of(*bases: type[Instance]) -> list[Instance]:
 
 def distinct(objects: list[Instance]) -> list[Instance]:
     """Return each object once, by identity."""
-    return list({id(obj): obj for obj in objects}.values())
+    return list(dict(zip(map(_identity, objects), objects, strict=True)).values())
 
 
 def outermost(modules: list[nn.Module]) -> list[nn.Module]:
@@ -68,7 +68,7 @@ def named_modules_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
-    return [module for _, module in named_modules_in(model)]
+    return module_compat.module_tree(model)
 
 
 def named_parameters_in(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -82,7 +82,7 @@ def named_parameters_in(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def parameters_in(model: nn.Module) -> list[Tensor]:
-    return [parameter for _, parameter in named_parameters_in(model)]
+    return distinct(module_compat.parameters_of_each(modules_in(model)))
 
 
 def buffers_in(model: nn.Module) -> list[Tensor]:
@@ -117,6 +117,11 @@ def wrapped_attribute(module: nn.Module) -> str | None:
     if issubclass(type(module), (nn.DataParallel, nn.parallel.DistributedDataParallel, engine)):
         return "module"
     return module_compat.COMPILED_MODULE if module_compat.is_compiled(module) else None
+
+
+def one_of_each_class(modules: list[nn.Module]) -> list[nn.Module]:
+    """Return the modules that are enough to ask about their classes. A large model has thousands, of a few classes."""
+    return list(dict(zip(map(_identity, map(type, modules)), modules, strict=True)).values())
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from relight.loop.engine_optimizer import EngineOptimizer
 from relight.torch_utils import deepspeed_compat, dist_compat
 from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of, stand_in_for
+from relight.torch_utils.modules import modules_in, one_of_each_class, parameters_in, parameters_of, stand_in_for
 
 _NO_ENGINE = "it is sharded by DeepSpeed ZeRO, through no engine that relight knows"
 _OUT_OF_REACH = "DeepSpeed keeps it on NVMe or quantised; use the engine's save_checkpoint"
@@ -19,16 +19,16 @@ _OVERLAPPED = "it is a ZeroRedundancyOptimizer with overlap_with_ddp"
 def refusals(objects: Sequence[object]) -> dict[int, str]:
     """Return, by id, why models and optimizers cannot be saved. Their tensors look whole, so a save would be untrue."""
     refused: dict[int, str] = {}
-    saved, scheme = set[int](), None
-    for model in (obj for obj in objects if isinstance(obj, nn.Module)):
-        weights = parameters_in(model)
-        if any(map(is_fully_sharded, modules_in(model))):
+    models, scheme = [obj for obj in objects if isinstance(obj, nn.Module)], None
+    for model in models:
+        weights = parameters_in(model) if deepspeed_compat.engine_class() else []
+        if any(map(is_fully_sharded, one_of_each_class(modules_in(model)))):
             scheme = refused[id(model)] = FSDP1
         elif not all(map(deepspeed_compat.is_in_memory, filter(deepspeed_compat.is_partitioned, weights))):
             scheme = refused[id(model)] = _OUT_OF_REACH
-        else:
-            scheme = _NO_ENGINE if any(map(deepspeed_compat.is_under_zero, weights)) else scheme
-            saved.update(map(id, weights))
+        elif any(map(deepspeed_compat.is_under_zero, weights)):
+            scheme = _NO_ENGINE
+    saved = {id(weight) for model in models if scheme and id(model) not in refused for weight in parameters_in(model)}
     for optimizer in (obj for obj in objects if isinstance(obj, Optimizer)):
         if isinstance(optimizer, EngineOptimizer):
             if scheme == _OUT_OF_REACH or deepspeed_compat.is_swapped(optimizer.engine):

@@ -6,7 +6,7 @@ import importlib
 import math
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from relight.state.serialize.quantized import from_parts, parts_of
 from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
-from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
+from relight.state.serialize.tensors import SAFETENSORS_DTYPES, is_ordinary, why_unstorable
 from relight.torch_utils import deepspeed_compat
 from relight.torch_utils.compat import address_of, inner_tensors, plain_values
 from relight.torch_utils.modules import joined
@@ -40,6 +40,7 @@ class Encoded:
 
 
 _LEFT_OUT = {"$missing": None}
+_AS_THEY_ARE = (bool, int)
 _MAX_DENSE_BYTES = 16 << 20  # A larger sparse tensor is saved as indices and values.
 
 
@@ -60,12 +61,10 @@ def encode(state: Any, *, in_parts: bool = False) -> Encoded:
 
 def _encode(value: Any, path: str, into: Encoded) -> Any:
     """Return the JSON for the value at `path`, and add its tensors to `into`."""
-
-    def items(values: Any) -> list[Any]:
-        return [_encode(item, joined(path, index), into) for index, item in enumerate(values)]
-
-    if type(value) is Tensor:  # the commonest case, and quicker than isinstance
-        return _encode_tensor(value, path, into)
+    if type(value) is Tensor and is_ordinary(value):  # the commonest case
+        into.addresses.add(address_of(value))
+        into.tensors[name := _free_name(path, into)] = value.detach()
+        return {"$tensor": name}
     if type(value) is str and any(secret in value for secret in _own_secrets()):
         into.left_out.append(f"{path} (a credential)")
         return _LEFT_OUT
@@ -86,11 +85,11 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
         tag = "$counter" if isinstance(value, Counter) else "$dict"
         return {tag: [[_encode(key, joined(path, "key"), into), subtree] for key, subtree in pairs]}
     if isinstance(value, list):
-        return items(value)
+        return _encode_items(value, path, into)
     if isinstance(value, deque):
-        return {"$deque": [items(value), value.maxlen]}
+        return {"$deque": [_encode_items(value, path, into), value.maxlen]}
     if isinstance(value, (tuple, set, frozenset)):
-        return {"$tuple" if isinstance(value, tuple) else "$set": items(value)}
+        return {"$tuple" if isinstance(value, tuple) else "$set": _encode_items(value, path, into)}
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):
@@ -100,6 +99,13 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
     into.left_out.append(f"{path} (a {type(value).__name__})")
     into.is_whole &= callable(value) and not isinstance(value, torch.nn.Module)
     return _LEFT_OUT
+
+
+def _encode_items(values: Iterable[Any], path: str, into: Encoded) -> list[Any]:
+    return [
+        item if type(item) in _AS_THEY_ARE else _encode(item, joined(path, index), into)
+        for index, item in enumerate(values)
+    ]
 
 
 def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
@@ -122,9 +128,7 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         sparse = local.detach().to_sparse_coo().coalesce()
         parts = {"indices": sparse.indices(), "values": sparse.values(), "size": list(sparse.shape)}
         return {"$coo": _encode(parts, path, into)}
-    name = path or "tensor"
-    while name in into.tensors or name in into.sharded or name == "__metadata__":
-        name += "_"
+    name = _free_name(path, into)
     if deepspeed_compat.is_partitioned(tensor):
         _add_partition(tensor, name, into)
         return {"$tensor": name}
@@ -140,6 +144,13 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         return {"$sparse": [name, tensor.sparse_dim()]}
     into.tensors[name] = local.detach()
     return {"$tensor": name}
+
+
+def _free_name(path: str, into: Encoded) -> str:
+    name = path or "tensor"
+    while name in into.tensors or name in into.sharded or name == "__metadata__":
+        name += "_"
+    return name
 
 
 def _add_partition(parameter: Tensor, name: str, into: Encoded) -> None:
@@ -158,7 +169,8 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
 
     A value that was left out is taken from the same path in `present`, the state that is being replaced.
     """
-
+    if type(tree) not in (dict, list):
+        return tree
     if type(tree) is dict and "$tensor" in tree:  # the commonest case
         return tensor(tree["$tensor"])
 

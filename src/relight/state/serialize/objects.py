@@ -20,6 +20,7 @@ from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_red
 from relight.torch_utils.modules import (
     can_refill,
     modules_in,
+    one_of_each_class,
     unwrap,
     unwrap_optimizer,
     unwrapped_path,
@@ -81,19 +82,20 @@ def state_of(obj: Any, *, plain: bool = False) -> Any:
         return zero.local_state(inner)
     if not isinstance(obj, nn.Module):
         return plain_state(obj) if plain else obj.state_dict() if _has_state_dict(obj) else obj
-    model, *parts = modules_in(unwrap(obj))
-    if any(map(is_fully_sharded, (model, *parts))):  # Its state_dict() waits for every other rank.
+    state, saved_keys = _model_state(unwrap(obj), plain=plain)
+    return {saved_keys[key]: value for key, value in state.items()} if saved_keys else state
+
+
+def _model_state(model: nn.Module, *, plain: bool) -> tuple[Any, dict[str, str]]:
+    """Return the model's state under its own keys, and if parts of it are wrapped, the key that each is saved under."""
+    modules = one_of_each_class(modules_in(model))
+    if any(map(is_fully_sharded, modules)):  # Its state_dict() waits for every other rank.
         raise RecordError(FSDP1)
-    state = _model_state(model, plain=plain)
-    if any(map(wrapped_attribute, parts)):
-        return {unwrapped_path(model, key): value for key, value in state.items()}
-    return state
-
-
-def _model_state(model: nn.Module, *, plain: bool) -> Any:
     if zero.has_partitioned_weights(model):  # Only the parameters themselves lead to their partitions.
-        return plain_state(model, keep_vars=True)
-    return plain_state(model) if plain else model.state_dict()
+        state = plain_state(model, keep_vars=True)
+    else:
+        state = plain_state(model) if plain else model.state_dict()
+    return state, {key: unwrapped_path(model, key) for key in state} if any(map(wrapped_attribute, modules)) else {}
 
 
 def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
@@ -101,8 +103,9 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     if isinstance(obj, nn.Module):
         obj = unwrap(obj)
         # The model's own dict has the versions of its layers, without which quantized ones expect other keys.
-        saved, state = state, copy.copy(present := _model_state(obj, plain=plain))
-        state.update(zero.load_partitions(present, {key: saved[unwrapped_path(obj, key)] for key in present}))
+        present, saved_keys = _model_state(obj, plain=plain)
+        saved, state = state, copy.copy(present)
+        state.update(zero.load_partitions(present, {key: saved[saved_keys.get(key, key)] for key in present}))
         load_quant_states(obj, state)
     settings = _tensor_settings(obj) if isinstance(obj, Optimizer) else []
     if isinstance(obj, Optimizer) and is_zero_redundancy(inner := unwrap_optimizer(obj)):

@@ -31,6 +31,12 @@ SAFETENSORS_DTYPES = {
 }
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Return whether a tensor of torch's own class is dense, and safetensors can hold it as it is."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return is_dense and tensor.dtype in SAFETENSORS_DTYPES
+
+
 def why_unstorable(tensor: Tensor) -> str | None:
     """Return why safetensors cannot hold this tensor, or None if it can."""
     if tensor.is_meta or is_fake(tensor):
