@@ -204,3 +204,33 @@ def test_a_disk_that_takes_only_a_part_of_them_leaves_the_last_checkpoint_whole(
     assert list(protected.folder.checkpoints.iterdir()) == [before.path]
     assert_same(load_file(before.file("model")), tuning.after[1])
     assert_same(load_file(persist(tuning.memory, protected.folder).file("model")), tuning.after[2])
+
+
+class KeepsExtraState(nn.Module):
+    table = torch.zeros(3)
+
+    def get_extra_state(self):
+        return {"table": self.table}
+
+    def set_extra_state(self, state):
+        self.table = state["table"]
+
+
+class ReplacesItsBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(3))
+
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.table = state[f"{prefix}table"]
+
+
+@pytest.mark.parametrize("kind", [KeepsExtraState, ReplacesItsBuffer])
+def test_a_module_that_keeps_what_it_loads_does_not_share_it_with_the_slot(kind, protect):
+    protected, model = protect(), nn.Sequential(nn.Linear(1, 1), kind())
+    protected.snapshotter.take(State([NamedObject("model", model)]), 1, exact=True, overlap=False)
+    source = CheckpointReader.of_slot(protected.memory.newest_unlocked())
+    source.load({"model": model}, {"model": "model"})
+    model[1].table += 1
+    source.load({"model": model}, {"model": "model"})
+    assert model[1].table.tolist() == [0, 0, 0]

@@ -141,11 +141,13 @@ def test_sigkill_at_random_moments(seed, project, tmp_path_factory):
     assert len(list(temporary.glob("pymp-*"))) <= 2  # Those of the workers that the group's SIGKILL gave no chance.
 
 
-def test_a_restart_does_not_wait_for_the_disk(project):
+@pytest.mark.parametrize(("has_run", "options"), [(True, []), (True, ["--resume"]), (False, ["--resume"])])
+def test_a_restart_does_not_wait_for_the_disk(has_run, options, project):
     """The test holds the slots' locks, as a writer does for as long as a slow disk takes."""
     pause = "once(f'at {step}') and [time.sleep(0.01) for _ in iter(lambda: os.path.exists('unlocked'), True)]"
-    script(project, f"step in (5, 9) and {pause}", ballast=100_000, options=", dir='run'")
-    process = project.start([*RELIGHT, "run", "--snapshot-every", "4", "train.py"])
+    script(project, f"step in (5, 9) and {pause}", has_run, ballast=100_000, options=", dir='run'")
+    folder = [] if has_run else ["--dir", "run"]
+    process = project.start([*RELIGHT, "run", *options, *folder, "--snapshot-every", "4", "train.py"])
     wait_until((project.path / "at 5").exists, "it is in step 5")
     trainer, writer = (psutil.Process(each.pid) for each in (history(project).processes[-1], history(project).writer))
     slots = {link.stat().st_ino: link for link in Path(f"/proc/{trainer.pid}/fd").iterdir() if is_slot(link)}

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from relight.record.checkpoint.manifest import Checkpoint
 from relight.record.config import RunConfig
 from relight.record.folder import RunFolder
 from relight.record.policy import DivergencePolicy, Policy
@@ -68,15 +69,19 @@ class Command:
             return from_json(cls, json.loads(os.environ[COMMAND_VARIABLE]))
         return None
 
-    def variables(self) -> dict[str, str]:
-        """Return the variables with which every Python that inherits them is followed."""
+    def variables(self, in_memory: Checkpoint | None = None) -> dict[str, str]:
+        """Return the variables with which every Python that inherits them is followed.
+
+        `in_memory` is a snapshot that the next trainer may go on from, and that need not be on disk yet.
+        """
+        stacks = json.dumps(saved_stacks(self.root, self.home, in_memory), default=vars) if self.resumes else ""
         path = os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.environ.get("PYTHONPATH") else []
         others = [folder for folder in path if folder != os.environ.get(SITE_VARIABLE)]
         return {
             **lending_variables(),
             COMMAND_VARIABLE: json.dumps(dataclasses.asdict(self)),
             SITE_VARIABLE: str(SITE),
-            _LOOPS_VARIABLE: json.dumps(saved_stacks(self.root, self.home), default=vars) if self.resumes else "",
+            _LOOPS_VARIABLE: stacks,
             "PYTHONPATH": os.pathsep.join([str(SITE), *others]),
         }
 

@@ -5,13 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, list_checkpoints
+from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, entries_of_snapshot, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder, runs_at
 from relight.record.loops import FrameSite, Sources
+from relight.record.shm import SharedMemory
 from relight.util.errors import RecordError
 from relight.util.files import display_path
+from relight.util.process import ProcessId
 from relight.util.validate import from_json
 
 RESUMING = "Resuming"  # the subject of a gap
@@ -37,15 +39,33 @@ def folders_of(root: RunFolder) -> list[RunFolder]:
     return list(dict.fromkeys([root, *map(root.of_training, trainings.earlier_places | trainings.places)]))
 
 
-def resume_point(folder: RunFolder) -> Checkpoint | None:
-    """Return the newest checkpoint of one training from which a script can go on."""
-    return next((saved for saved in list_checkpoints(folder)[0] if saved.has_position), None)
+def left_in_memory(memory: SharedMemory, folder: RunFolder) -> Checkpoint | None:
+    """Describe a dead trainer's last snapshot as the checkpoint that it will be, if a script can go on from it.
+
+    A restart loads it from its slot, and so need not wait for its files. A rank's has only a part of the state.
+    """
+    if (slot := memory.newest_unlocked()) is None or "part" in (snapshot := slot.manifest()):
+        return None
+    saved = Checkpoint(
+        path=folder.checkpoints / str(snapshot["step"]),
+        entries=entries_of_snapshot(snapshot),
+        process=ProcessId(**snapshot["process"]),
+        origin="snapshot",
+        **{name: snapshot[name] for name in ("step", "exact", "created", "notes")},
+    )
+    return saved if saved.has_position and not saved.process.is_same(ProcessId.current()) else None
 
 
-def resume_points(root: RunFolder) -> list[Checkpoint]:
+def resume_point(folder: RunFolder, in_memory: Checkpoint | None = None) -> Checkpoint | None:
+    """Return the newest state of one training from which a script can go on: a checkpoint, or that `in_memory`."""
+    points = (saved for saved in (*list_checkpoints(folder)[0], in_memory) if saved and saved.has_position)
+    return max(points, key=lambda saved: saved.created, default=None)
+
+
+def resume_points(root: RunFolder, in_memory: Checkpoint | None = None) -> list[Checkpoint]:
     """Return one for each of the command's trainings that has one. Unfinished trainings come first."""
     folders = sorted(folders_of(root), key=lambda folder: run_state_if_readable(folder).training_outcome == "finished")
-    return list(filter(None, map(resume_point, folders)))
+    return list(filter(None, (resume_point(folder, in_memory if folder == root else None) for folder in folders)))
 
 
 def resumes_on_request(root: RunFolder) -> bool:
@@ -65,9 +85,9 @@ def why_no_position(root: RunFolder) -> str | None:
     return next((gap.why for gap in gaps if gap.what == RESUMING), None)
 
 
-def check_resumable(root: RunFolder, home: str) -> None:
+def check_resumable(root: RunFolder, home: str, in_memory: Checkpoint | None = None) -> None:
     """Raise RecordError, before anything has started, if there is training to lose and no way back to it."""
-    points = resume_points(root)
+    points = resume_points(root, in_memory)
     for saved in (saved for saved in points if saved.resumes_on_request):
         try:
             if is_ambiguous(root):
@@ -84,11 +104,11 @@ def check_resumable(root: RunFolder, home: str) -> None:
         raise RecordError(f"cannot resume {display_path(root.path)}: {problems}.")
 
 
-def saved_stacks(root: RunFolder, home: str) -> list[list[FrameSite]]:
+def saved_stacks(root: RunFolder, home: str, in_memory: Checkpoint | None = None) -> list[list[FrameSite]]:
     """Return every stack of open loops that a process under the command may have to get back into."""
     stacks: list[list[FrameSite]] = []
     checkpoints = (saved for folder in folders_of(root) for saved in list_checkpoints(folder)[0])
-    for saved in (saved for saved in checkpoints if LOOPS in saved.entries):
+    for saved in (saved for saved in (in_memory, *checkpoints) if saved and LOOPS in saved.entries):
         for rank in range(min(saved.ranks, _MAX_RANKS_READ)):
             with suppress(RecordError):
                 stacks += [] if (sites := frame_sites(saved.entry_of_rank(LOOPS, rank), home)) in stacks else [sites]

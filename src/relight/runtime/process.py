@@ -287,7 +287,7 @@ class ProtectedProcess:
             self._writer.start_watchdog()
             self.mode.on_protected(self.training)
             if self.config.resumes and self.placement:
-                self.resumption = Resumption(self.training, self.events, self.placement, self.take_place)
+                self.resumption = Resumption(self.training, self.events, self.memory, self.placement, self.take_place)
                 self.resumption.begin()
         except Exception as error:
             note_gap("The training", f"relight could not follow torch {version}")

@@ -12,14 +12,14 @@ from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.loops import Loop
 from relight.record.resuming import frame_sites
+from relight.record.shm import SharedMemory
 from relight.runtime.loop_heads import Level, NoPosition
-from relight.runtime.resume import newest_whole
+from relight.runtime.resume import newest_state
 from relight.runtime.rewriting import RewrittenLoops
 from relight.runtime.script_position import frame_sites_of
 from relight.runtime.wiring import Training
 from relight.state import module_flags
 from relight.state.changes import apply_mended, program_changes
-from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.data_position.consumers import takes_blanks, with_batches
 from relight.state.serialize.rng import set_global_randomness
 from relight.state.variables.iterations import bind, counters_in, is_same_item
@@ -43,15 +43,16 @@ class Reentry(LoopListener):
         loops: RewrittenLoops,
         training: Training,
         events: EventWriter,
+        memory: SharedMemory,
         refuse: Callable[[str], NoReturn],
         on_arrival: Callable[[], None],
     ) -> None:
         """Raises RecordError."""
-        checkpoint = newest_whole(events.folder, lambda saved: LOOPS in saved.entries, events.rank_info)
-        if checkpoint is None:
+        source = newest_state(events.folder, memory, lambda saved: LOOPS in saved.entries, events.rank_info)
+        if source is None:
             raise RecordError("not every rank sees its checkpoint")
         self._training, self._events, self._refuse, self._on_arrival = training, events, refuse, on_arrival
-        self._source, self._notes = CheckpointReader.of_checkpoint(checkpoint), checkpoint.notes
+        self._source = source
         self._sites = frame_sites(self._source.entries[LOOPS], training.position.home or "")
         self._loops = loops.match(self._sites)
         self._saved = self._source.state(LOOPS)
@@ -59,7 +60,7 @@ class Reentry(LoopListener):
         self._has_arrived = False
         self._position = training.position
         self._position.passes.await_saved(self._saved["passes"])
-        training.resume_check.read_record(checkpoint.step)
+        training.resume_check.read_record(source.step)
         training.loop.add_listeners(self)
 
     def before(self, loop: Loop) -> None:
@@ -195,7 +196,8 @@ class Reentry(LoopListener):
         if source.ranks != self._events.ranks:
             changes.append(f"It was saved by {counted(source.ranks, 'rank')}, so this resume is not exact.")
         if not self._events.rank:
-            say("\n  ".join([f"relight: resuming from step {source.step} of {source.origin}.", *changes, *self._notes]))
+            headline = f"relight: resuming from step {source.step} of {source.origin}."
+            say("\n  ".join([headline, *changes, *source.notes]))
         training.resume_check.suspects = [*missing, *saved["variables"]["unsaved"], *homeless]
         training.loop.resume(source.step)
 

@@ -34,29 +34,31 @@ def newest_resumable(
     def suits(saved: Saved) -> bool:
         return POSITION in saved.entries and is_wanted(saved)
 
-    checkpoints = list_checkpoints(folder)[0]
-    slot = memory.newest_unlocked()  # The last trainer's writer may still be putting it on disk.
-    in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
-    if in_memory and suits(in_memory) and all(each.created <= in_memory.created for each in filter(suits, checkpoints)):
-        return in_memory
     try:
-        if checkpoint := newest_whole(folder, suits, rank_info):
-            return CheckpointReader.of_checkpoint(checkpoint)
+        if source := newest_state(folder, memory, suits, rank_info):
+            return source
     except RecordError as problem:
         where = display_path(folder.path)
         raise RecordError(f"cannot resume {where}: {problem}. Name another folder to start anew.") from None
-    if checkpoints and not (rank_info and rank_info.rank):
+    if (checkpoints := list_checkpoints(folder)[0]) and not (rank_info and rank_info.rank):
         where = display_path(checkpoints[0].path)
         say(f"relight: {where} lacks the place in the data, so this run starts from the beginning.")
     return None
 
 
-def newest_whole(
-    folder: RunFolder, suits: Callable[[Checkpoint], bool], rank_info: RankInfo | None
-) -> Checkpoint | None:
-    """Return the newest intact checkpoint that suits, the same on all ranks. Raises RecordError if all are damaged."""
+def newest_state(
+    folder: RunFolder, memory: SharedMemory, suits: Callable[[Saved], bool], rank_info: RankInfo | None
+) -> CheckpointReader | None:
+    """Return the newest snapshot or intact checkpoint that suits, the same on all ranks.
+
+    Raises RecordError if all are damaged.
+    """
     checkpoints, problems = list_checkpoints(folder)
     candidates = list(filter(suits, checkpoints))
+    slot = memory.newest_unlocked()  # The last trainer's writer may still be putting it on disk.
+    in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
+    if in_memory and suits(in_memory) and all(each.created <= in_memory.created for each in candidates):
+        return in_memory
     peers = rank_info if rank_info and rank_info.size == distributed.world_size() > 1 else None
     for checkpoint in _seen_by_all(folder, candidates, peers) if peers else candidates:
         if damage := _damage(checkpoint, peers):
@@ -64,7 +66,7 @@ def newest_whole(
             continue
         for problem in () if rank_info and rank_info.rank else problems:
             say(f"relight: passing over a checkpoint: {problem}")
-        return checkpoint
+        return CheckpointReader.of_checkpoint(checkpoint)
     if problems:
         raise RecordError("; ".join(problems))
     return None

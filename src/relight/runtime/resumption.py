@@ -8,7 +8,8 @@ from relight.record.events.reader import trainings_in
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
 from relight.record.places import has_had_place
-from relight.record.resuming import refusal, resume_point, resume_points
+from relight.record.resuming import left_in_memory, refusal, resume_point, resume_points
+from relight.record.shm import SharedMemory
 from relight.runtime.loop_heads import own_frames
 from relight.runtime.own_program import own_program
 from relight.runtime.placement import Placement
@@ -28,11 +29,16 @@ class Resumption:
     """
 
     def __init__(
-        self, training: Training, events: EventWriter, placement: Placement, take_place: Callable[[], None]
+        self,
+        training: Training,
+        events: EventWriter,
+        memory: SharedMemory,
+        placement: Placement,
+        take_place: Callable[[], None],
     ) -> None:
         self.awaited: Checkpoint | None = None
         self._training, self._events, self._placement, self._take_place = training, events, placement, take_place
-        self._loops = rewritten_loops()
+        self._memory, self._loops = memory, rewritten_loops()
         self._folder: RunFolder | None = None
         self._loops.on_header, training.position.before_open = self.on_header, self._before_open
 
@@ -49,14 +55,15 @@ class Resumption:
             return
         self._folder = events.folder
         events.resumable(training.gate.policy)
-        if (point := resume_point(events.folder)) is None:
+        in_memory = None if events.rank_info else left_in_memory(self._memory, events.folder)
+        if (point := resume_point(events.folder, in_memory)) is None:
             training.checkpointer.discovered.switch_on()
             self._say_if_anew()
         elif point.resumes_on_request:
             self.awaited, training.checkpointer.discovered.automatic = point, False
             try:
                 if LOOPS in point.entries:
-                    self._loops.guide = Reentry(self._loops, training, events, self.refuse, self.arrive)
+                    self._loops.guide = Reentry(self._loops, training, events, self._memory, self.refuse, self.arrive)
                 elif self.awaited_training != 1:  # The earlier ones will overwrite that record.
                     training.resume_check.read_record(point.step)
             except RecordError as problem:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,13 +21,14 @@ from relight.record.checkpoint.manifest import (
     POSITION,
     Checkpoint,
     ManifestEntry,
+    entries_of_snapshot,
     overrides_file,
     shard_file,
 )
 from relight.record.shm import Location, Slot
 from relight.state.serialize import zero
 from relight.state.serialize.encoding import Encoded, decode, encode
-from relight.state.serialize.objects import kind_of, load_state, state_of, type_of
+from relight.state.serialize.objects import keys_it_may_keep, kind_of, load_state, state_of, type_of
 from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import load_file
 from relight.state.snapshot.slot_writer import view_of
@@ -40,7 +41,7 @@ from relight.util.files import display_path
 from relight.util.format import age, listed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointReader:
     """Matches the entries of one checkpoint or snapshot to the script's objects, and loads them."""
 
@@ -51,7 +52,8 @@ class CheckpointReader:
     tensors: Callable[[str], dict[str, Tensor]]  # by entry; cheap, since they map the file or the slot
     shards: Callable[[str, Templates], dict[str, Tensor]] = lambda *_: {}
     ranks: int = 1
-    exact: bool = True
+    exact: bool
+    notes: Sequence[str]
 
     @property
     def origin(self) -> str:
@@ -63,7 +65,6 @@ class CheckpointReader:
         """Read what this rank saved. With more ranks now than then, the saved ranks' states are handed out in turn."""
         rank = own_rank() % checkpoint.ranks
         entries = {name: checkpoint.entry_of_rank(name, rank) for name in checkpoint.entries}
-
         joined = zero.joined_entries(checkpoint) if checkpoint.ranks != world_size() else {}
         entries |= joined
 
@@ -78,28 +79,22 @@ class CheckpointReader:
             with _reading(own.parent):
                 return read_shards(own.parent, own, entries[name].sharded, templates) if entries[name].sharded else {}
 
-        where = display_path(checkpoint.path)
-        return cls(
-            where, checkpoint.step, checkpoint.created, entries, tensors, shards, checkpoint.ranks, checkpoint.exact
-        )
+        facts = {name: getattr(checkpoint, name) for name in ("step", "created", "exact", "notes", "ranks")}
+        return cls(where=display_path(checkpoint.path), entries=entries, tensors=tensors, shards=shards, **facts)
 
     @classmethod
     def of_slot(cls, slot: Slot) -> "CheckpointReader":
         """Read a snapshot that is still in shared memory."""
-        manifest, entries, locations = slot.manifest(), {}, {}
-        for name, fields in manifest["objects"].items():
-            fields.pop("exports", None)
-            locations[name] = {key: Location.from_json(at) for key, at in fields.pop("tensors").items()}
-            entries[name] = ManifestEntry(**fields, bytes=0, crc32=0)
-        memory = torch.frombuffer(slot.map(), dtype=torch.uint8)
-        frozen = torch.frombuffer(slot.frozen.map(), dtype=torch.uint8) if slot.frozen.end else memory
+        manifest = slot.manifest()
 
         def tensors(name: str) -> dict[str, Tensor]:
-            return {key: view_of(frozen if at.is_frozen else memory, at) for key, at in locations[name].items()}
+            memory = torch.frombuffer(slot.map(), dtype=torch.uint8)
+            frozen = torch.frombuffer(slot.frozen.map(), dtype=torch.uint8) if slot.frozen.end else memory
+            locations = {key: Location.from_json(at) for key, at in manifest["objects"][name]["tensors"].items()}
+            return {key: view_of(frozen if at.is_frozen else memory, at) for key, at in locations.items()}
 
-        return cls(
-            "the snapshot in memory", manifest["step"], manifest["created"], entries, tensors, exact=manifest["exact"]
-        )
+        facts = {name: manifest[name] for name in ("step", "created", "exact", "notes")}
+        return cls(where="the snapshot in memory", entries=entries_of_snapshot(manifest), tensors=tensors, **facts)
 
     def state(self, name: str, obj: Any = None, *, only: str | None = None) -> Any:
         """Return the saved state of this name, or `only` one key's, for loading into `obj`.
@@ -111,6 +106,7 @@ class CheckpointReader:
         templates = Templates(obj, encoded.distributed)
         tensors, shards = self.tensors(name), self.shards(name, templates)
         ready = shards | (_refill(obj, encoded, tensors) if isinstance(obj, Optimizer) else {})
+        kept = keys_it_may_keep(obj)
 
         def tensor(key: str) -> Tensor:
             if key in ready:
@@ -118,8 +114,7 @@ class CheckpointReader:
             saved = tensors[key]
             if (spread := templates.spread(key, saved)) is not None:
                 return spread
-            # A model copies what it loads, but an optimizer or a dict keeps the very tensors that it is given.
-            return saved if isinstance(obj, nn.Module) else saved.clone()
+            return saved.clone() if key.startswith(kept) else saved  # The next snapshot overwrites a slot.
 
         tree = self.entries[name].state
         return decode(tree[only], tensor, present and present[only]) if only else decode(tree, tensor, present)

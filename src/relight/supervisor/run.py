@@ -128,7 +128,7 @@ class Supervisor:
             attempt.wrap_up(False)
             return False
         decision = self._policy.decide(fault, skipping=run_state.policy == "skip")
-        if decision.action != "stop" and self._config.resumes and not self._can_resume():
+        if decision.action != "stop" and self._config.resumes and not self._can_resume(attempt):
             decision = Decision("stop", "it could only start from the beginning")
         attempt.wrap_up(decision.action != "stop")
         if decision.action == "stop":
@@ -143,9 +143,9 @@ class Supervisor:
         say(f"relight: restarting from step {fault.saved_step}{without}.")
         return True
 
-    def _can_resume(self) -> bool:
+    def _can_resume(self, attempt: Attempt) -> bool:
         with suppress(RecordError):
-            check_resumable(self._events.folder, self._config.program.cwd or "")
+            check_resumable(self._events.folder, self._config.program.cwd or "", attempt.in_memory)
             return True
         return False
 

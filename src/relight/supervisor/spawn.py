@@ -9,9 +9,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from relight.record.checkpoint.manifest import Checkpoint
 from relight.record.command import Command
 from relight.record.config import RunConfig
 from relight.record.events.writer import EventWriter
+from relight.record.resuming import left_in_memory
 from relight.record.shm import SharedMemory
 from relight.supervisor.descendants import Descendants
 from relight.supervisor.exit_status import ExitStatus, oom_killed_since
@@ -56,7 +58,8 @@ class Spawner:
         config = replace(config, shared_memory=memory.descriptors)
         mask, kills_before = _block_signals(), cgroup.memory().oom_kills
         standby = self._standby.take(config) if self._standby else None
-        trainer, self._started_warm = standby or self._start_trainer(config, mask), standby is not None
+        trainer = standby or self._start_trainer(config, mask, left_in_memory(memory, events.folder))
+        self._started_warm = standby is not None
         self._mark = trainer.mark
         watchdog = Watchdog(trainer.process.pid, trainer.stack_socket, events, memory, config.hang_timeout_s)
 
@@ -95,7 +98,9 @@ class Spawner:
             self._standby.dismiss()
             self._standby = None
 
-    def _start_trainer(self, config: RunConfig, mask: SignalMask | None) -> ChildProcess:
+    def _start_trainer(
+        self, config: RunConfig, mask: SignalMask | None, in_memory: Checkpoint | None = None
+    ) -> ChildProcess:
         """Start a trainer. With no `mask` it is a standby, which keeps the signals blocked while it waits."""
         (stack_socket, stack_end), (standby_socket, standby_end) = socket.socketpair(), socket.socketpair()
         with stack_end, standby_end:
@@ -104,11 +109,16 @@ class Spawner:
             asks_on = standby_end.fileno() if self._standby else None
             told = replace(config, stack_socket=stack_end.fileno(), standby_socket=asks_on, is_standby=mask is None)
             mark = self._given_mark or new_mark()
-            process, outputs = self._start(told.command(), config, mask, mark)
+            process, outputs = self._start(told.command(), config, mask, mark, in_memory)
         return ChildProcess(config, process, outputs, stack_socket, standby_socket, mark)
 
     def _start(
-        self, command: list[str], config: RunConfig, mask: SignalMask | None, mark: str
+        self,
+        command: list[str],
+        config: RunConfig,
+        mask: SignalMask | None,
+        mark: str,
+        in_memory: Checkpoint | None = None,
     ) -> tuple["subprocess.Popen[bytes]", list[Output]]:
         supervisor, secrets, is_rank = os.getpid(), known_secrets(command), config.rank_info is not None
 
@@ -128,7 +138,7 @@ class Spawner:
             command,
             stdout=stdout,
             stderr=stderr.write_end,
-            env=marked_environment(mark) | Command.of(config).variables(),
+            env=marked_environment(mark) | Command.of(config).variables(in_memory),
             close_fds=False,
             preexec_fn=prepare,
         )

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 LAST_RATES = "_last_lr"  # of a scheduler
 MODULE_CALL = "_call_impl"
 ADD_OWN_STATE = "_save_to_state_dict"
+LOAD_OWN_STATE = "_load_from_state_dict"
+EXTRA_STATE = "_extra_state"  # the key of what `get_extra_state` returns
 COMPILED_MODULE = "_orig_mod"
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
@@ -84,6 +86,11 @@ def state_dict_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
     kinds = ("_state_dict_pre_hooks", "_state_dict_hooks")
     before, after = ([hook for _, hook in _registered(module, kind)] for kind in kinds)
     return before, after
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that see a state dict before the module loads it."""
+    return [getattr(hook, "hook", hook) for _, hook in _registered(module, "_load_state_dict_pre_hooks")]
 
 
 def is_built(module: nn.Module) -> bool:

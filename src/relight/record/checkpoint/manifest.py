@@ -317,6 +317,15 @@ class SaveResult:
     remarks: Sequence[str] = ()  # what the user should know about the checkpoint
 
 
+def entries_of_snapshot(snapshot: Mapping[str, Any]) -> dict[str, ManifestEntry]:
+    """Return the entries in a slot's manifest. They have no files yet."""
+    entries = {}
+    for name, fields in snapshot["objects"].items():
+        own = {key: value for key, value in fields.items() if key not in ("tensors", "exports", "offsets")}
+        entries[name] = ManifestEntry(**own, bytes=0, crc32=0)
+    return entries
+
+
 def is_of_unmodified(states: Mapping[str, Any]) -> bool:
     """Return whether the saved states, by entry, hold the position of a script that has no code for resuming."""
     return LOOPS in states or (isinstance(position := states.get(POSITION), dict) and TRAINING in position)

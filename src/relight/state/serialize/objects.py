@@ -12,14 +12,17 @@ from relight.loop.engine_optimizer import EngineOptimizer
 from relight.record.checkpoint.manifest import FORMAT_WITH_PARTS
 from relight.state.serialize import zero
 from relight.state.serialize.encoding import Encoded, encode
-from relight.state.serialize.plain import load_plain_state, plain_state
+from relight.state.serialize.plain import has_own_format, load_plain_state, loads_by_itself, plain_state
 from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.quantized import load_quant_states
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
+from relight.torch_utils import module_compat
 from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
 from relight.torch_utils.modules import (
     can_refill,
+    joined,
     modules_in,
+    named_modules_in,
     one_of_each_class,
     unwrap,
     unwrap_optimizer,
@@ -126,6 +129,22 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
         _put_settings_on_device(obj, settings)
     if isinstance(obj, nn.Module):
         zero.refresh_masters(obj)
+
+
+def keys_it_may_keep(obj: object) -> tuple[str, ...]:
+    """Return how the keys begin under which an object may keep the very tensors that it loads, and not copy them.
+
+    An optimizer or a dict keeps all. A model does so only in its extra state, or where the script's own code loads it.
+    """
+    if not isinstance(obj, nn.Module) or has_own_format(obj):
+        return ("",)
+    model, keys = unwrap(obj), []
+    for path, module in named_modules_in(model):
+        if loads_by_itself(module):
+            keys.append(path and f"{unwrapped_path(model, path)}.")
+        elif type(module).set_extra_state is not nn.Module.set_extra_state:
+            keys.append(unwrapped_path(model, joined(path, module_compat.EXTRA_STATE)))
+    return tuple(keys)
 
 
 def _tensor_settings(optimizer: Optimizer) -> list[tuple[int, str, Tensor]]:

@@ -31,6 +31,13 @@ def has_own_format(obj: object) -> bool:
     return _is_overridden(unwrap(obj) if isinstance(obj, nn.Module) else obj, "load_state_dict")
 
 
+def loads_by_itself(module: nn.Module) -> bool:
+    """Return whether code of the script's takes this module's part out of a state dict that is being loaded."""
+    is_torchs = getattr(type(module), module_compat.LOAD_OWN_STATE) is getattr(nn.Module, module_compat.LOAD_OWN_STATE)
+    is_overridden = not is_torchs and _is_overridden(module, module_compat.LOAD_OWN_STATE)
+    return is_overridden or any(map(is_scripts_code, module_compat.load_hooks(module)))
+
+
 def plain_state(obj: object, *, keep_vars: bool = False) -> Any:
     if isinstance(obj, nn.Module):
         return _add_module(obj, "", OrderedDict(), keep_vars)

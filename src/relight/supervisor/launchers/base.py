@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from relight.incidents.incident import Outcome
-from relight.record.checkpoint.manifest import resumable_step
+from relight.record.checkpoint.manifest import Checkpoint, resumable_step
 from relight.record.config import RunConfig
 from relight.record.events.reader import RunState
 from relight.record.folder import RunFolder
@@ -21,6 +21,7 @@ class Attempt:
     outcome: Outcome
     exit_code: int  # or minus the signal
     fault: Fault | None = None  # if it failed for a reason that a restart can be decided on
+    in_memory: Checkpoint | None = None  # a snapshot that a restart can load before it is on disk
     # Is told whether the script is restarted, and does the saving and the saying that depend on that.
     wrap_up: Callable[[bool], None] = lambda is_restarted: None
 

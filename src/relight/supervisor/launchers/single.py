@@ -4,13 +4,13 @@ import dataclasses
 import functools
 
 from relight.incidents.incident import Incident
-from relight.record.checkpoint.manifest import POSITION, SaveResult, resumable_step
-from relight.record.checkpoint.persist import finalize_checkpoints, has_position
+from relight.record.checkpoint.manifest import SaveResult
+from relight.record.checkpoint.persist import finalize_checkpoints
 from relight.record.config import RunConfig
 from relight.record.events.reader import RunState, run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.failed_batch import FailedBatch, write_failed_batch
-from relight.record.resuming import resume_point
+from relight.record.resuming import left_in_memory, resume_point
 from relight.record.shm import SharedMemory
 from relight.report.text import ending_text, save_result_text
 from relight.supervisor.exit import CRASHES, classify_exit, explain_dead_worker, explain_death, outcome_of_silent_exit
@@ -76,26 +76,25 @@ class SingleLauncher:
             return self.run_attempt(config)
         if outcome != "failed" or not exit_code or not run_state.stops:
             return Attempt(outcome, exit_code)
+        in_memory = left_in_memory(self._memory, self._events.folder)
+        point = resume_point(self._events.folder, in_memory)
         fault = Fault(
             incident=run_state.stops[0],
             crashed=-exit_code in CRASHES and run_state.outcome is None,
             under_way=run_state.under_way,
             batch=self._memory.current_batch().get("number"),
-            saved_step=self._saved_step(),
+            saved_step=point.step if point else 0,
         )
-        return Attempt(outcome, exit_code, fault)
+        return Attempt(outcome, exit_code, fault, in_memory)
 
     def _can_restart_before_writer_ends(self, config: RunConfig, status: ExitStatus, run_state: RunState) -> bool:
-        """Return whether a `Run` was killed, and the next one can load the slot that is being written to disk."""
+        """Return whether the trainer was killed, and the next one can load the slot that is being written to disk."""
         is_killed = status.exit_code < 0 and run_state.outcome is None and not run_state.trainings.has_followed
         is_writing = run_state.writer is not None and run_state.writer.may_be_alive()
         if not (self._may_restart and run_state.under_way and is_killed and is_writing):
             return False
-        slot = self._memory.newest_unlocked()
-        if slot is None or POSITION not in slot.manifest()["objects"] or has_position(slot):
-            return False
-        # With no checkpoint yet, `--resume` would take the script for one without a `Run`, and fill the slots anew.
-        return not config.resumes or resume_point(self._events.folder) is not None
+        in_memory = left_in_memory(self._memory, self._events.folder)
+        return in_memory is not None and (config.resumes or not in_memory.resumes_on_request)
 
     def _wrap_up(self, incidents: list[Incident], is_restarted: bool) -> None:
         if not is_restarted:
@@ -121,12 +120,6 @@ class SingleLauncher:
             self._events.diagnosed(better)
             return [better]
         return []
-
-    def _saved_step(self) -> int:
-        """Return the step at which a restart would begin: that of the newest slot, or else of a checkpoint."""
-        if (slot := self._memory.newest_unlocked()) and POSITION in (manifest := slot.manifest())["objects"]:
-            return int(manifest["step"])
-        return resumable_step(self._events.folder)
 
 
 def _say_ending(incidents: list[Incident], saved: SaveResult) -> None:
