@@ -32,7 +32,7 @@ def test_it_saves_although_an_incident_cannot_be_reported(protect, monkeypatch):
 def test_a_save_that_fails_is_said_and_recorded(protect, monkeypatch):
     protected = protect()
     trained_model()
-    monkeypatch.setattr(protected.training.checkpointer, "save_now", fail)
+    monkeypatch.setattr(protected.training.last_save, "save_now", fail)
     message = protected.process.shut_down(ExitReason(signal=signal.SIGTERM)).message
     assert message == "relight: the rescue did not finish (no room)."
     assert read_run_state(protected.folder).not_saved == "the rescue did not finish (no room)."

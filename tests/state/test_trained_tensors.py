@@ -36,8 +36,8 @@ def save(request, protect, monkeypatch):
     protected = protect(snapshot_every=1)
 
     def save():
-        checkpointer = protected.training.checkpointer
-        result = checkpointer.save_now() if request.param == "rescue" else checkpointer.persist()
+        training = protected.training
+        result = training.last_save.save_now() if request.param == "rescue" else training.checkpointer.persist()
         other = dataclasses.replace(ProcessId.current(), pid=1)
         monkeypatch.setattr(ProcessId, "current", lambda: other)
         return result.checkpoint, save_result_text(result)
@@ -91,7 +91,7 @@ def test_what_zero_has_sharded_without_an_engine_is_refused(protect, capfd):
         weight._hp_mapping = None
     step(optimizer := torch.optim.Adam([partition]), 2)
     assert "sharded by DeepSpeed ZeRO" in capfd.readouterr().err
-    result = protected.training.checkpointer.save_now()
+    result = protected.training.last_save.save_now()
     assert list(result.checkpoint.entries) == ["model"]
     assert "sharded by DeepSpeed ZeRO" in save_result_text(result)
     del optimizer

@@ -1,28 +1,24 @@
-"""Saving the training state: snapshots into the slots, and checkpoints on disk."""
+"""Saving the training state while the script trains: snapshots into the slots, and checkpoints on disk."""
 
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from relight.guard.gate.weight_check import WeightCheck
-from relight.incidents.incident import Outcome
 from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
-from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, Origin, SaveResult, list_checkpoints
-from relight.record.checkpoint.persist import finalize_checkpoints, persist, prune
-from relight.record.checkpoint.room import before_divergence, make_room_beside_script, own_checkpoints
+from relight.record.checkpoint.manifest import Checkpoint, Origin, SaveResult
+from relight.record.checkpoint.persist import persist, prune
+from relight.record.checkpoint.room import make_room_beside_script
 from relight.record.checkpoint.shards import RankPart
 from relight.record.config import RunConfig
-from relight.record.events.writer import EventWriter, Role
+from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
 from relight.record.shm import PersistState, SharedMemory
-from relight.report.text import BEFORE_DIVERGENCE
 from relight.runtime.resume import Saved, newest_resumable
 from relight.runtime.schedule import SnapshotSchedule
 from relight.runtime.script_position import ScriptPosition
@@ -31,27 +27,23 @@ from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.distributed.rank_ownership import part_of, without_replicas
 from relight.state.inventory import State
 from relight.state.provider import DeclaredState, DiscoveredState, StateProvider
-from relight.state.rescue import parameter_bytes, rescue
+from relight.state.rescue import rescue
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils import distributed
 from relight.torch_utils.cuda import may_sync
-from relight.torch_utils.devices import device_fault
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
 from relight.util.errors import RecordError
-from relight.util.files import display_path
 from relight.util.gaps import note_gap
 
-_SLOW_TO_WRITE_BYTES = 1 << 30
 _MAX_FAILURES_SAID = 5
-_GONE = "the script no longer has the model that it trained."
 
 
 class Checkpointer(LoopListener):
     """Takes the trainer's snapshots and writes its checkpoints. Nothing else in the trainer fills the slots.
 
-    `provider` says what is saved, and `schedule` when. `snapshot` copies into a slot, and `save_now` is the rescue.
+    `provider` says what is saved, and `schedule` when. `LastSave` chooses what a rescue and the end write.
     """
 
     def __init__(
@@ -74,7 +66,7 @@ class Checkpointer(LoopListener):
         self._enabled = config.replay_of is None
         self._position, self._is_regular, self._first_step = position, config.snapshot_every is not None, 0
         self._left_to_rank_0 = False  # rank 0 has all that there is to save
-        self._needs_all_ranks = False  # whether rank 0's part of a snapshot is of no use without the others
+        self.needs_all_ranks = False  # whether rank 0's part of a snapshot is of no use without the others
         self._history, self._said_device = history, False
         self.ruined_at: int | None = None  # the step at which a divergence has stopped the run
         self._said_failures: set[str] = set()
@@ -198,7 +190,7 @@ class Checkpointer(LoopListener):
             share, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
             in_parts = part is not None or (self._events.ranks > 1 and self._position.is_kept)
             self._left_to_rank_0 = bool(self._events.rank) and not in_parts
-            self._needs_all_ranks = part is not None and not part.first_has_weights
+            self.needs_all_ranks = part is not None and not part.first_has_weights
             if in_parts and self.provider.automatic:
                 schedule.plan(self._agree)
             # The writer of a single process keeps its own time.
@@ -247,43 +239,6 @@ class Checkpointer(LoopListener):
     # Checkpoints on disk
 
     @may_sync
-    def save_now(self, error: BaseException | None = None, *, non_finite_weights: bool = False) -> SaveResult:
-        """Rescue the state: write the live one, or the last snapshot if that is better or the only one readable."""
-        with suppress(torch.AcceleratorError):
-            self.snapshotter.wait()
-        if self.ruined_at == self._loop.step and (good := before_divergence(self._events.folder)):
-            return SaveResult(good, remarks=[BEFORE_DIVERGENCE])
-        if not self.has_trained and (on_disk := list_checkpoints(self._events.folder)[0]):
-            return SaveResult(on_disk[0])  # This process has added nothing to it.
-        step, in_parts, updating = self._loop.step, self._needs_all_ranks, self._loop.phase is StepPhase.UPDATING
-        _held = self._history.latest_objects()  # Garbage that has not been collected yet can still be saved.
-        doubt = "the weights hold NaN." if non_finite_weights or self._weights.spoiled else None
-        doubt = "the error came in the middle of an update." if updating else doubt
-        is_gone = self.provider.automatic and self._history.has_ended_by(self.schedule.last_step or 0)
-        doubt = _GONE if is_gone else doubt
-        is_incomplete = self._history.latest is not None and self._history.latest.optimizer() is None
-        snapshot = self._last_snapshot() if doubt or self.declared or in_parts or is_incomplete else None
-        if is_gone and not in_parts:
-            return self._save_after_training(snapshot, error)
-        if snapshot and (doubt or (snapshot.step == step and (self.declared or in_parts))):
-            return self._with_last_good(_fallback(snapshot, doubt))
-        if in_parts and (doubt or self.schedule.last_step == step):
-            return SaveResult()  # This rank's part of the snapshot is in, and waits for the others.
-        try:
-            live = self.write_live(self._state_to_rescue(error))
-        except RecordError as problem:
-            if snapshot := snapshot or self._last_snapshot():
-                return _fallback(snapshot, str(problem))
-            self._events.not_saved(str(problem))
-            return SaveResult(problem=str(problem))
-        remarks = [f"Beware: {doubt}"] if live and updating else []
-        if snapshot and self.provider.automatic:
-            remarks.append(f"The snapshot of step {snapshot.step} may have the rest: {display_path(snapshot.path)}")
-        elif snapshot:
-            remarks.append(f"A resume starts from the snapshot of step {snapshot.step}.")
-        return SaveResult(live, remarks=remarks)
-
-    @may_sync
     def write_live(self, state: State, origin: Origin = "rescue") -> Checkpoint | None:
         """Write this rank's share of the state as it is now. Raises RecordError."""
         share, part = self._own_share(state, f"{self._loop.step}-{'live' if origin == 'rescue' else origin}")
@@ -308,42 +263,14 @@ class Checkpointer(LoopListener):
 
     def note_resume(self, step: int) -> None:
         self._first_step = step
-        self._needs_all_ranks = self._events.ranks > 1 and self.declared is not None
+        self.needs_all_ranks = self._events.ranks > 1 and self.declared is not None
         self.schedule.start_from(step, in_parts=self._events.ranks > 1, is_planned=self.provider.automatic)
-
-    # The end
-
-    def finalize(self, outcome: Outcome, *, in_step: bool) -> SaveResult:
-        """Record the end and do the last writing in this process. What is kept depends on the outcome.
-
-        A followed trainer's writer lives on. It learns the exit code, and keeps the state until the command is done.
-        """
-        is_followed = self._events.role is Role.FOLLOWED
-        with suppress(Exception):
-            if is_followed and outcome == "finished" and self._lacks_last_step():
-                self.snapshot(self.discovered.for_snapshot, thorough=True)
-            self.snapshotter.wait()
-        if self._events.rank_info is None and not is_followed:
-            self._writer.stop()
-        self._events.ended(outcome, None)
-        result = finalize_checkpoints(self._memory, self._events, in_step=in_step)
-        if not is_followed:
-            with self._memory.all_held():  # A rank's writer may be joining the parts of all.
-                self._writer.stop()
-        return result
 
     def close(self, *, device_is_lost: bool = False) -> None:
         """Stop the writer and empty the slots. With a lost device they stay: unlocking their pages would need it."""
         self._writer.stop()
         if not device_is_lost:
             self.snapshotter.close()
-
-    def _lacks_last_step(self) -> bool:
-        """Return whether one more snapshot would have the weights that the training has ended with."""
-        last_step = self.schedule.last_step or 0
-        is_cheap = self.provider.automatic and self.snapshotter.has_slots and not self._events.rank
-        is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or self._needs_all_ranks)
-        return is_cheap and is_whole and last_step != self._loop.step
 
     def _agree(self, topic: str, proposal: str) -> str:
         """Return the proposal of the first rank to make one."""
@@ -357,36 +284,6 @@ class Checkpointer(LoopListener):
         if not self._events.rank:
             return state, part
         return replace(state, objects=without_replicas(state.objects, self._loop.models)) if part else State([]), part
-
-    def _last_snapshot(self) -> Checkpoint | None:
-        """Write the newest snapshot, and return it or whatever newer or older checkpoint has to serve instead."""
-        written = self.persist().checkpoint
-        on_disk = [] if self._needs_all_ranks else own_checkpoints(self._events.folder)
-        return next((saved for saved in on_disk if saved.resumable or not self.declared), written)
-
-    def _save_after_training(self, snapshot: Checkpoint | None, error: BaseException | None) -> SaveResult:
-        """Return the snapshot of a model that is gone. Models that the script has now are saved, but rank behind it."""
-        remarks = []
-        with suppress(RecordError):
-            found = [named for named in self._state_to_rescue(error).objects if isinstance(named.obj, nn.Module)]
-            others = [replace(named, name="other_model") if named.name == MAIN_MODEL else named for named in found]
-            state, created = State(others, lacks_weights=True), snapshot.created - 0.001 if snapshot else None
-            if others and not self._events.rank and (live := rescue(self._events.folder, state, 0, created=created)):
-                remarks.append(
-                    f"The script's present models, which may have been loaded from it, are in {display_path(live.path)}"
-                )
-        if snapshot is None:
-            self._events.not_saved(_GONE)
-            return SaveResult(problem="\n  ".join([_GONE, *remarks]))
-        return SaveResult(snapshot, remarks=[*_fallback(snapshot, _GONE).remarks, *remarks])
-
-    def _with_last_good(self, saved: SaveResult) -> SaveResult:
-        """Mention a later good state than a `Run`'s snapshot. It lacks the position, so only `restore` loads it."""
-        newest = next(iter(own_checkpoints(self._events.folder)), None)
-        if newest and newest.origin == "last-good" and newest != saved.checkpoint:
-            remark = f"The last good weights, of step {newest.step}, are in {display_path(newest.path)}"
-            return replace(saved, remarks=[*saved.remarks, remark])
-        return saved
 
     def _say_failures(self, failures: Sequence[str]) -> None:
         """Say at once what snapshots lack, and not only after the loss."""
@@ -403,19 +300,3 @@ class Checkpointer(LoopListener):
                 make_room_beside_script(self._events.folder, state.size)
                 rescue(self._events.folder, state, self._loop.step, exact=exact, origin="snapshot", part=part)
                 prune(self._events.folder)
-
-    def _state_to_rescue(self, error: BaseException | None) -> State:
-        if not device_fault():  # Freeing a tensor after a device fault can abort the process.
-            gc.collect()
-        self._loop.models.search()
-        state = self._position.added_to(self.provider.everything(error))
-        if parameter_bytes(state.objects) > _SLOW_TO_WRITE_BYTES:
-            if not self._loop.may_have_trained:
-                raise RecordError("the model is large, and this run has not trained it.")
-            say("relight: saving the weights ...")
-        return state
-
-
-def _fallback(snapshot: Checkpoint, why: str | None) -> SaveResult:
-    what = "last good state" if snapshot.origin == "last-good" else "last snapshot"
-    return SaveResult(snapshot, remarks=[f"That is the {what}: {why}"] if why else [])

@@ -133,7 +133,7 @@ class Shutdown:
             return
         request = training.stop.request
         with request.postponed(), workers_may_die():
-            saved = training.checkpointer.finalize(outcome, in_step=bool(request.agreed))
+            saved = training.last_save.finalize(outcome, in_step=bool(request.agreed))
         if saved.problem:
             say(f"relight: {saved.problem}")
 
@@ -166,7 +166,7 @@ class Shutdown:
                 return SaveResult()
         with training.stop.request.postponed():
             non_finite = any(incident.has_non_finite_weights for incident in incidents)
-            saved = training.checkpointer.save_now(why.error, non_finite_weights=non_finite)
+            saved = training.last_save.save_now(why.error, non_finite_weights=non_finite)
             if (good := before_divergence(self._events.folder)) and saved.checkpoint not in (None, good):
                 earlier = f"The snapshot of step {good.step}, from before, is in {display_path(good.path)}"
                 saved = replace(saved, remarks=[*saved.remarks, f"{AFTER_DIVERGENCE} {earlier}"])

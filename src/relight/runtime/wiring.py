@@ -33,6 +33,7 @@ from relight.runtime.earlier_state import EarlierState
 from relight.runtime.first_signs import FirstSigns
 from relight.runtime.interruptions import Interruptions
 from relight.runtime.last_good import LastGoodState
+from relight.runtime.last_save import LastSave
 from relight.runtime.rank_sync import RankSync
 from relight.runtime.resume_check import ResumeCheck
 from relight.runtime.script_position import ScriptPosition
@@ -83,6 +84,7 @@ class Training:
         self.checkpointer: Checkpointer = Checkpointer(
             loop, self.history, gate.weights, events, memory, writer, config, position
         )
+        self.last_save = LastSave(self.checkpointer, loop, self.history, gate.weights, events, memory, writer, position)
         self.batch_notes = BatchNotes(events, memory)
         self.stalled_device = StalledDevice()
         self.stop = StopPoints(loop, self.checkpointer, position, stop_now)
