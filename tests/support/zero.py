@@ -172,19 +172,42 @@ fork_ranks(work)
 """
 )
 
+GPT = """
+def build():
+    from transformers import GPT2Config, GPT2LMHeadModel
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=31, n_positions=8, n_embd=8, n_layer=1, n_head=2))
+
+def with_lora(model):
+    import peft
+    return peft.get_peft_model(model, peft.LoraConfig(r=1, fan_in_fan_out=True, modules_to_save=["ln_f"]))
+"""
+
 TRAINER = (
     HEAD
+    + GPT
     + """
 if (MODE := sys.argv[1]) != "FSDP2":
     import_deepspeed()
-import accelerate
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+import accelerate, transformers.training_args
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+if "LoRA" in sys.argv:
+    import peft
 
 class Dies(TrainerCallback):
     def on_substep_end(self, args, state, control, **kwargs):
         die_once(state.global_step)
 
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == setting("RECORD_AT") and not dist.get_rank():
+            torch.save(model.state_dict(), "weights.pt")
+
+def spoil(model, args, kwargs):
+    if (trainer.state.global_step, dist.get_rank()) == (setting("BAD_INDEX_AT"), 1):
+        return args, kwargs | {"input_ids": kwargs["input_ids"] + 31}
+
 def work():
+    global trainer
     set_seed(0)
     if MODE == "FSDP2":
         options = {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
@@ -192,14 +215,16 @@ def work():
         config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
         config |= {"gradient_clipping": "auto", "zero_optimization": {"stage": int(MODE), "reduce_bucket_size": 5000}}
         config["zero_optimization"] |= {"stage3_param_persistence_threshold": 30} if MODE == "3" else {}
-        options = {"deepspeed": config}
+        options = {"deepspeed": config | {"bf16": {"enabled": "auto"}}, "bf16": MODE == "2"}
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # `use_cpu` would switch DeepSpeed off.
     arguments = TrainingArguments(
         "out", per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=2, learning_rate=0.01,
         logging_steps=4, save_strategy="no", report_to=[], disable_tqdm=True, **options
     )
     if MODE == "FSDP2":  # Accelerate offers FSDP only to ranks on accelerators, though it runs on the CPU too.
         accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=31, n_positions=8, n_embd=8, n_layer=1, n_head=2))
+    model = with_lora(build()) if "LoRA" in sys.argv else build()
+    model.register_forward_pre_hook(spoil, with_kwargs=True)
     # Under DeepSpeed on the CPU, Accelerate does not divide the data among the ranks.
     data = [{"input_ids": row, "labels": row} for row in torch.randint(31, (48 if MODE == "FSDP2" else 24, 8))]
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[Dies()])

@@ -44,8 +44,8 @@ def restore(objects: Mapping[str, Any], where: Path | None, program: Program) ->
     passed_over: list[str] = []
     candidates = _candidates(where, program, passed_over)
     for position, (checkpoint, saved_by, has_diverged) in enumerate(candidates):
-        source = CheckpointReader.of_checkpoint(checkpoint)
         try:
+            source = CheckpointReader.of_checkpoint(checkpoint)
             names = source.match(objects)
             for name in source.entries_to_read(objects, names):
                 checkpoint.verify(name)

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from relight.record.checkpoint.safetensors import StoredTensor, write_chunks, write_tensor_file
-from relight.util.files import sync_directory
+from relight.record.checkpoint.safetensors import StoredTensor, open_tensor_file, write_chunks, write_tensor_file
+from relight.util.files import read_json, sync_directory, write_json
 
 # By path in the checkpoint: a text, or for each tensor of a safetensors file its name in the saved object.
 Exports = dict[str, str | dict[str, str]]
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_DEFERRED = ".exports.json"
 
 
 def write_exports(checkpoint: Path, exports: Exports, tensors: Mapping[str, StoredTensor]) -> None:
@@ -29,6 +30,21 @@ def write_exports(checkpoint: Path, exports: Exports, tensors: Mapping[str, Stor
         for path in written:
             with suppress(OSError):
                 path.unlink()
+
+
+def defer_exports(part: Path, name: str, exports: Exports) -> None:
+    """Note a sharded model's exports in the first rank's part. They can be written once its shards are joined."""
+    with suppress(OSError):
+        write_json(part / f"{name}{_DEFERRED}", exports)
+
+
+def write_deferred_exports(part: Path, name: str, whole_model: Path | None) -> None:
+    """Write the exports that a part has noted beside the joined model's file, if there is one, and drop the note."""
+    note = part / f"{name}{_DEFERRED}"
+    with suppress(OSError, ValueError):
+        if whole_model and note.exists():
+            write_exports(whole_model.parent, read_json(note), open_tensor_file(whole_model))
+    note.unlink(missing_ok=True)
 
 
 def pretrained_folders(checkpoint: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from relight.record.checkpoint.checksum import checksum_of
-from relight.record.checkpoint.exports import write_exports
+from relight.record.checkpoint.exports import defer_exports, write_exports
 from relight.record.checkpoint.safetensors import StoredTensor, write_tensor_file
 from relight.record.folder import RunFolder
 from relight.util.errors import RecordError, reason
@@ -138,8 +138,6 @@ class CheckpointBuilder:
         `description` has the other fields of a `ManifestEntry`, any `exports`, and the `offsets` of any shards.
         """
         offsets, exports = description.pop("offsets", {}), description.pop("exports", {})
-        if self._rank or (description.get("sharded") and not all(isinstance(text, str) for text in exports.values())):
-            exports = {}  # They would hold a part of the weights.
         shards = {key: dataclasses.replace(tensors[key], offsets=tuple(offsets[key])) for key in offsets}
         file, relative, files = _tensor_file(self.path, name), shard_file(self._rank, name), {}
         try:
@@ -148,7 +146,11 @@ class CheckpointBuilder:
                 (self.path / relative).parent.mkdir(mode=0o700, parents=True)
                 shards_crc32 = write_tensor_file(self.path / relative, shards)
                 files[relative] = [(self.path / relative).stat().st_size, shards_crc32]
-            write_exports(self.path, exports, tensors)
+            if exports and not self._rank:
+                if description.get("sharded"):
+                    defer_exports(self.path, name, exports)
+                else:
+                    write_exports(self.path, exports, tensors)
         except BaseException:
             file.unlink(missing_ok=True)
             (self.path / relative).unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from relight.record.checkpoint import manifest
 from relight.record.checkpoint.checksum import checksum_of
+from relight.record.checkpoint.exports import write_deferred_exports
 from relight.record.checkpoint.manifest import (
     MANIFEST,
     UNFINISHED,
@@ -93,6 +94,8 @@ def _join(parts: Sequence[Checkpoint], checkpoints: Path) -> Checkpoint:
             holders = {rank: part for rank, part in enumerate(parts) if name in part.entries}
             if len(holders) == len(parts) or not any(part.entries[name].sharded for part in holders.values()):
                 draft.entries[name] = _join_object(name, holders, draft.path)
+            is_whole = name in draft.entries and not draft.entries[name].sharded
+            write_deferred_exports(first.path, name, draft.path / first.file(name).name if is_whole else None)
         for export in first.path.iterdir():
             if export.name not in (MANIFEST, "shards") and export not in map(first.file, first.entries):
                 export.rename(draft.path / export.name)

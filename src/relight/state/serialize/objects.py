@@ -178,7 +178,8 @@ def describe(named: NamedObject) -> Described:
     fields: dict[str, Any] = {"kind": kind_of(named.obj), "type": type_of(named.obj), "variable": named.variable}
     fields |= {"plain": True} if named.plain else {}
     fields |= {"format": FORMAT_WITH_PARTS} if encoded.has_parts else {}
-    if exports := exports_of(named.name, named.obj, encoded.tensors):
+    has_every_key = encoded.sharded.keys() <= encoded.tensors.keys()  # as on the first rank, which writes the exports
+    if has_every_key and (exports := exports_of(named.name, named.obj, encoded.tensors)):
         fields["exports"] = exports
     shards = {"sharded": encoded.sharded, "offsets": encoded.offsets} if encoded.sharded else {}
     tensors = encoded.tensors

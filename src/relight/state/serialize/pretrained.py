@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from relight.record.checkpoint.exports import ADAPTER_CONFIG, CONFIG, Exports
 from relight.record.checkpoint.manifest import MAIN_MODEL
+from relight.state.serialize.sharding import is_split
 from relight.torch_utils import module_compat
-from relight.torch_utils.modules import joined, parameters_in, unwrap, unwrapped_path
+from relight.torch_utils.modules import joined, modules_in, parameters_in, unwrap, unwrapped_path
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.weak import WeakMap
 
@@ -62,7 +63,7 @@ def _files_of(model: Any, keys: dict[str, str], tensors: Mapping[str, Tensor], *
     if _is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False):
         return _adapter_files(model, keys, tensors)
     config = copy.copy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.architectures, config.dtype = [_own_class(model).__name__], model.dtype
     files: Exports = {} if is_main else {"model.safetensors": keys}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
@@ -82,7 +83,7 @@ def _adapter_files(model: Any, keys: dict[str, str], tensors: Mapping[str, Tenso
             config = {**model.peft_config[name].to_dict(), "inference_mode": True}
             config["base_model_name_or_path"] = _base_of(model, name)
             if config.get("task_type") is None and _is_peft_model(model):
-                base = type(model.get_base_model())
+                base = _own_class(model.get_base_model())
                 config["auto_mapping"] = {"base_model_class": base.__name__, "parent_library": base.__module__}
             files[f"{folder}adapter_model.safetensors"] = adapter_keys
             files[folder + ADAPTER_CONFIG] = json.dumps(config, indent=2, default=sorted)  # The config holds sets.
@@ -93,7 +94,7 @@ def _keys_of_adapter(model: Any, name: str, keys: dict[str, str], tensors: Mappi
     """Map the keys of an adapter's file to those of `tensors`. Empty if it saves computed tensors, as P-tuning does."""
     config = model.peft_config[name]
     is_plain_prompt = config.peft_type == "PROMPT_TUNING" or getattr(config, "prefix_projection", None) is False
-    if config.is_prompt_learning and not is_plain_prompt:
+    if (config.is_prompt_learning and not is_plain_prompt) or _would_ask_other_ranks(model, config):
         return {}
     adapter = sys.modules["peft"].get_peft_model_state_dict(
         model,
@@ -108,6 +109,18 @@ def _keys_of_adapter(model: Any, name: str, keys: dict[str, str], tensors: Mappi
         return {}
     prefix = "" if _is_peft_model(model) else "base_model.model."
     return {prefix + key: saved_as[id(tensor)] for key, tensor in adapter.items()}
+
+
+def _would_ask_other_ranks(model: Any, config: Any) -> bool:
+    """Return whether PEFT would gather tensors, to run a sharded prompt encoder or under tensor parallelism."""
+    if config.is_prompt_learning:
+        return any(map(is_split, parameters_in(model)))
+    return any("_tp_info" in vars(module) for module in modules_in(model))
+
+
+def _own_class(model: Any) -> type:
+    """Return the model's class without the subclass that `fully_shard` gives it."""
+    return next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
 
 
 def _base_of(model: Any, adapter: str) -> str | None:
