@@ -38,10 +38,10 @@ from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.rng import global_randomness
 from relight.state.variables.iterations import exact_mark, is_assigned_first, rough_mark, written_in
 from relight.state.variables.walk import ChangedVariables, Hints, Path, Scopes, bare
-from relight.torch_utils import compat, loader_compat
+from relight.torch_utils import compat, loader_compat, module_compat
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.loader_compat import LoaderIterator
-from relight.torch_utils.modules import buffers_in, parameters_in, unwrap_scheduler
+from relight.torch_utils.modules import modules_in, unwrap_scheduler
 from relight.torch_utils.tree import tensors_of
 from relight.torch_utils.variables import is_scheduler, variables_of
 from relight.torch_utils.warn_once import WarnOnce
@@ -329,9 +329,6 @@ def _hints(levels: Sequence[Level]) -> Hints:
 
 
 def _tensors_in(objects: Sequence[object]) -> list[Tensor]:
-    models = [obj for obj in objects if isinstance(obj, nn.Module)]
+    modules = [module for obj in objects if isinstance(obj, nn.Module) for module in modules_in(obj)]
     states = [list(obj.state.values()) for obj in objects if isinstance(obj, Optimizer)]
-    return [
-        *(tensor for model in models for tensor in (*parameters_in(model), *buffers_in(model))),
-        *tensors_of(states),
-    ]
+    return [*module_compat.parameters_of_each(modules), *module_compat.buffers_of_each(modules), *tensors_of(states)]

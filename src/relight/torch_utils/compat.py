@@ -267,9 +267,14 @@ def weak_tensor(tensor: Tensor) -> Callable[[], Tensor | None]:
     return dereference
 
 
+def is_bare(tensor: Tensor) -> bool:
+    """Return whether this is a plain tensor, or a plain parameter outside ZeRO 3. Neither is a shard."""
+    return type(tensor) is Tensor or (type(tensor) is nn.Parameter and "ds_tensor" not in tensor.__dict__)
+
+
 def address_of(tensor: Tensor) -> tuple[int, int]:
     """Return where a tensor's values lie and how many there are. `detach` changes neither."""
-    if type(tensor) is Tensor and torch._C._has_storage(tensor) and (address := tensor.data_ptr()):
+    if is_bare(tensor) and torch._C._has_storage(tensor) and (address := tensor.data_ptr()):
         return address, tensor.numel()
     if type(tensor) is not Tensor:
         tensor = plain_values(tensor)

@@ -48,8 +48,15 @@ def module_tree(model: nn.Module) -> list[nn.Module]:
 
 
 def parameters_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """Return the modules' own parameters, without their names."""
-    registries = [members for module in modules if (members := attributes_of(module).get("_parameters"))]
+    return _members_of_each(modules, "_parameters")
+
+
+def buffers_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
+    return _members_of_each(modules, "_buffers")
+
+
+def _members_of_each(modules: Iterable[nn.Module], registry: str) -> list[Any]:
+    registries = [members for module in modules if (members := attributes_of(module).get(registry))]
     return [member for members in registries for _, member in list(members.items()) if member is not None]
 
 

@@ -86,7 +86,7 @@ def parameters_in(model: nn.Module) -> list[Tensor]:
 
 
 def buffers_in(model: nn.Module) -> list[Tensor]:
-    return distinct([buffer for module in modules_in(model) for _, buffer in module_compat.own_buffers(module)])
+    return distinct(module_compat.buffers_of_each(modules_in(model)))
 
 
 def has_parameters(module: nn.Module) -> bool:

@@ -24,6 +24,8 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def is_split(tensor: Any) -> bool:
     """Return whether this is a DTensor, or a parameter under ZeRO 3, of which each rank holds only a shard."""
+    if compat.is_bare(tensor):
+        return False
     if deepspeed_compat.is_partitioned(tensor):
         return deepspeed_compat.partition_count(tensor) > 1 and math.prod(deepspeed_compat.whole_shape(tensor)) > 0
     if not is_distributed(tensor) or not tensor.numel():

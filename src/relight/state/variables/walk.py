@@ -23,7 +23,15 @@ from relight.state.serialize.rng import generator_state, is_generator, set_gener
 from relight.state.variables.values import MAPPINGS, NotData, Packer, SavedElsewhere, is_tensor, refill, token, unpack
 from relight.torch_utils.callsite import is_script_file
 from relight.torch_utils.module_compat import is_built
-from relight.torch_utils.modules import STAND_IN, named_modules_in, unwrap, unwrap_optimizer, wrapped_attribute
+from relight.torch_utils.modules import (
+    STAND_IN,
+    modules_in,
+    named_modules_in,
+    one_of_each_class,
+    unwrap,
+    unwrap_optimizer,
+    wrapped_attribute,
+)
 from relight.torch_utils.variables import namespace_of, variables_of
 
 Path = tuple[Any, ...]  # a scope's name, a variable's, and then attributes' names and items' keys as tuples of one
@@ -246,7 +254,8 @@ def _attributes(obj: Any) -> dict[str, Any]:
     for name, slot in _slots(type(obj)).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(obj)
-    if issubclass(type(obj), nn.Module) and is_built(obj):
+    modules = one_of_each_class(modules_in(obj)[1:]) if issubclass(type(obj), nn.Module) and is_built(obj) else []
+    if any(_is_scripts(type(module)) for module in modules):
         found |= {name: inner for name, inner in named_modules_in(obj) if name and _is_scripts(type(inner))}
     return found
 
