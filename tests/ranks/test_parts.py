@@ -1,6 +1,7 @@
 """Joining the ranks' parts into one checkpoint, without starting any rank."""
 
 import itertools
+import json
 import shutil
 import time
 
@@ -73,6 +74,17 @@ def test_format_1_of_two_ranks_loads_in_one_process(tmp_path):
     assert relight.restore(model=model, optimizer=optimizer, dir=tmp_path / "old") == 3
     assert model.weight.flatten().tolist() == [1.75, 1.5, 1, 0, 0]
     assert optimizer.state[model.weight]["momentum_buffer"].flatten().tolist() == [-0.25, -0.5, -1, 0, 0]
+
+
+def test_a_checkpoint_with_a_damaged_file_of_one_rank_is_passed_over(tmp_path, monkeypatch, capfd):
+    shutil.copytree(CHECKOUT / "tests/fixtures/format-1-ranks", tmp_path / "old")
+    shutil.copytree(tmp_path / "old/checkpoints/3", newer := tmp_path / "old/checkpoints/4")
+    manifest = json.loads((newer / "checkpoint.json").read_text())
+    (newer / "checkpoint.json").write_text(json.dumps(manifest | {"step": 4, "created": manifest["created"] + 1}))
+    (own := newer / "ranks/1/_position.json").write_bytes(bytes(own.stat().st_size))
+    monkeypatch.setenv("RANK", "1")
+    assert relight.restore(model=torch.nn.Embedding(5, 1), dir=tmp_path / "old") == 3
+    assert "_position.json is damaged" in capfd.readouterr().err
 
 
 @pytest.mark.slow

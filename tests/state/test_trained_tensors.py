@@ -18,6 +18,7 @@ from relight.record.checkpoint.manifest import list_checkpoints
 from relight.report.text import save_result_text
 from relight.state.inventory import Inventory, State
 from relight.state.serialize.objects import NamedObject
+from relight.torch_utils import deepspeed_compat
 from relight.util.errors import RecordError
 from relight.util.process import ProcessId
 from support.protected import assert_same, state_of
@@ -85,7 +86,8 @@ def test_a_model_that_cannot_be_read_does_not_stop_the_others(save):
     del optimizer
 
 
-def test_what_zero_has_sharded_without_an_engine_is_refused(protect, capfd):
+def test_what_zero_has_sharded_without_an_engine_is_refused(protect, capfd, monkeypatch):
+    monkeypatch.setattr(deepspeed_compat, "engine_class", lambda: type("Engine", (), {}))  # as once it is imported
     protected, model, partition = protect(), nn.Linear(2, 2), nn.Parameter(torch.ones(3))
     for weight in model.parameters():
         weight._hp_mapping = None

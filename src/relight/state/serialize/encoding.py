@@ -76,14 +76,14 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
         return {"$numpy": {**form, "data": base64.b64encode(value.tobytes()).decode()}}
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$float": repr(value)}
-    if isinstance(value, Tensor):
-        return _encode_tensor(value, path, into)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         pairs = [(key, _encode(item, joined(path, key), into)) for key, item in value.items()]
         if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
             return dict(pairs)
         tag = "$counter" if isinstance(value, Counter) else "$dict"
         return {tag: [[_encode(key, joined(path, "key"), into), subtree] for key, subtree in pairs]}
+    if isinstance(value, Tensor):
+        return _encode_tensor(value, path, into)
     if isinstance(value, list):
         return _encode_items(value, path, into)
     if isinstance(value, deque):
@@ -169,13 +169,11 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
 
     A value that was left out is taken from the same path in `present`, the state that is being replaced.
     """
-    if type(tree) not in (dict, list):
-        return tree
-    if type(tree) is dict and "$tensor" in tree:  # the commonest case
-        return tensor(tree["$tensor"])
 
     def at(key: Any, subtree: Any) -> Any:
-        return decode(subtree, tensor, _member(present, key))
+        if type(subtree) is dict and "$tensor" in subtree:  # the commonest case
+            return tensor(subtree["$tensor"])
+        return decode(subtree, tensor, _member(present, key)) if type(subtree) in (dict, list) else subtree
 
     def items(subtrees: list[Any]) -> list[Any]:
         return [at(index, subtree) for index, subtree in enumerate(subtrees)]
@@ -183,6 +181,10 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
     match tree:
         case list():
             return items(tree)
+        case dict() if not next(iter(tree), "").startswith("$"):
+            return _like(present, {key: at(key, subtree) for key, subtree in tree.items()})
+        case {"$tensor": name}:
+            return tensor(name)
         case {"$sparse": [name, sparse_dims]}:
             return _laid_out_like(present, tensor(name).to_sparse(sparse_dims))
         case {"$coo": parts}:
@@ -215,8 +217,6 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
             return flat[0] if form["scalar"] else flat.reshape(form["shape"]).copy()
         case {"$missing": _}:
             return present
-        case dict():
-            return _like(present, {key: at(key, subtree) for key, subtree in tree.items()})
     return tree
 
 
@@ -231,6 +231,6 @@ def _laid_out_like(present: Any, sparse: Tensor) -> Tensor:
 
 
 def _member(container: Any, key: Any) -> Any:
-    if isinstance(container, Mapping):
+    if isinstance(container, (dict, Mapping)):  # The test for dict is quicker.
         return container.get(key)
     return container[key] if isinstance(container, (list, tuple)) and key in range(len(container)) else None
