@@ -1,7 +1,7 @@
 """The private names of torch's modules, optimizers, schedulers and scalers."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 LAST_RATES = "_last_lr"  # of a scheduler
 MODULE_CALL = "_call_impl"
 ADD_OWN_STATE = "_save_to_state_dict"
+LOAD_OWN_STATE = "_load_from_state_dict"
+EXTRA_STATE = "_extra_state"  # the key of what `get_extra_state` returns
 COMPILED_MODULE = "_orig_mod"
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
@@ -31,6 +33,31 @@ def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _registered(module, "_buffers")
+
+
+def module_tree(model: nn.Module) -> list[nn.Module]:
+    """Return what `modules` yields, in the same order. A snapshot asks several times, so this spares every call."""
+    found, waiting = {}, [model]
+    while waiting:
+        module = waiting.pop()
+        if (key := object.__hash__(module)) not in found:
+            found[key] = module
+            if children := attributes_of(module).get("_modules"):
+                waiting += [child for _, child in list(children.items())[::-1] if child is not None]
+    return list(found.values())
+
+
+def parameters_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
+    return _members_of_each(modules, "_parameters")
+
+
+def buffers_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
+    return _members_of_each(modules, "_buffers")
+
+
+def _members_of_each(modules: Iterable[nn.Module], registry: str) -> list[Any]:
+    registries = [members for module in modules if (members := attributes_of(module).get(registry))]
+    return [member for members in registries for _, member in list(members.items()) if member is not None]
 
 
 def _registered(module: nn.Module, registry: str) -> list[tuple[str, Any]]:
@@ -66,6 +93,11 @@ def state_dict_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
     kinds = ("_state_dict_pre_hooks", "_state_dict_hooks")
     before, after = ([hook for _, hook in _registered(module, kind)] for kind in kinds)
     return before, after
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that see a state dict before the module loads it."""
+    return [getattr(hook, "hook", hook) for _, hook in _registered(module, "_load_state_dict_pre_hooks")]
 
 
 def is_built(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import importlib
 import math
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from relight.state.serialize.quantized import from_parts, parts_of
 from relight.state.serialize.sharding import is_distributed, is_partial, is_split, offsets_to_save
-from relight.state.serialize.tensors import SAFETENSORS_DTYPES, why_unstorable
+from relight.state.serialize.tensors import SAFETENSORS_DTYPES, is_ordinary, why_unstorable
 from relight.torch_utils import deepspeed_compat
 from relight.torch_utils.compat import address_of, inner_tensors, plain_values
 from relight.torch_utils.modules import joined
@@ -40,6 +40,7 @@ class Encoded:
 
 
 _LEFT_OUT = {"$missing": None}
+_AS_THEY_ARE = (bool, int)
 _MAX_DENSE_BYTES = 16 << 20  # A larger sparse tensor is saved as indices and values.
 
 
@@ -60,12 +61,10 @@ def encode(state: Any, *, in_parts: bool = False) -> Encoded:
 
 def _encode(value: Any, path: str, into: Encoded) -> Any:
     """Return the JSON for the value at `path`, and add its tensors to `into`."""
-
-    def items(values: Any) -> list[Any]:
-        return [_encode(item, joined(path, index), into) for index, item in enumerate(values)]
-
-    if type(value) is Tensor:  # the commonest case, and quicker than isinstance
-        return _encode_tensor(value, path, into)
+    if type(value) is Tensor and is_ordinary(value):  # the commonest case
+        into.addresses.add(address_of(value))
+        into.tensors[name := _free_name(path, into)] = value.detach()
+        return {"$tensor": name}
     if type(value) is str and any(secret in value for secret in _own_secrets()):
         into.left_out.append(f"{path} (a credential)")
         return _LEFT_OUT
@@ -77,20 +76,20 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
         return {"$numpy": {**form, "data": base64.b64encode(value.tobytes()).decode()}}
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$float": repr(value)}
-    if isinstance(value, Tensor):
-        return _encode_tensor(value, path, into)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         pairs = [(key, _encode(item, joined(path, key), into)) for key, item in value.items()]
         if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
             return dict(pairs)
         tag = "$counter" if isinstance(value, Counter) else "$dict"
         return {tag: [[_encode(key, joined(path, "key"), into), subtree] for key, subtree in pairs]}
+    if isinstance(value, Tensor):
+        return _encode_tensor(value, path, into)
     if isinstance(value, list):
-        return items(value)
+        return _encode_items(value, path, into)
     if isinstance(value, deque):
-        return {"$deque": [items(value), value.maxlen]}
+        return {"$deque": [_encode_items(value, path, into), value.maxlen]}
     if isinstance(value, (tuple, set, frozenset)):
-        return {"$tuple" if isinstance(value, tuple) else "$set": items(value)}
+        return {"$tuple" if isinstance(value, tuple) else "$set": _encode_items(value, path, into)}
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):
@@ -100,6 +99,13 @@ def _encode(value: Any, path: str, into: Encoded) -> Any:
     into.left_out.append(f"{path} (a {type(value).__name__})")
     into.is_whole &= callable(value) and not isinstance(value, torch.nn.Module)
     return _LEFT_OUT
+
+
+def _encode_items(values: Iterable[Any], path: str, into: Encoded) -> list[Any]:
+    return [
+        item if type(item) in _AS_THEY_ARE else _encode(item, joined(path, index), into)
+        for index, item in enumerate(values)
+    ]
 
 
 def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
@@ -122,9 +128,7 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         sparse = local.detach().to_sparse_coo().coalesce()
         parts = {"indices": sparse.indices(), "values": sparse.values(), "size": list(sparse.shape)}
         return {"$coo": _encode(parts, path, into)}
-    name = path or "tensor"
-    while name in into.tensors or name in into.sharded or name == "__metadata__":
-        name += "_"
+    name = _free_name(path, into)
     if deepspeed_compat.is_partitioned(tensor):
         _add_partition(tensor, name, into)
         return {"$tensor": name}
@@ -140,6 +144,13 @@ def _encode_tensor(tensor: Tensor, path: str, into: Encoded) -> Any:
         return {"$sparse": [name, tensor.sparse_dim()]}
     into.tensors[name] = local.detach()
     return {"$tensor": name}
+
+
+def _free_name(path: str, into: Encoded) -> str:
+    name = path or "tensor"
+    while name in into.tensors or name in into.sharded or name == "__metadata__":
+        name += "_"
+    return name
 
 
 def _add_partition(parameter: Tensor, name: str, into: Encoded) -> None:
@@ -159,11 +170,10 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
     A value that was left out is taken from the same path in `present`, the state that is being replaced.
     """
 
-    if type(tree) is dict and "$tensor" in tree:  # the commonest case
-        return tensor(tree["$tensor"])
-
     def at(key: Any, subtree: Any) -> Any:
-        return decode(subtree, tensor, _member(present, key))
+        if type(subtree) is dict and "$tensor" in subtree:  # the commonest case
+            return tensor(subtree["$tensor"])
+        return decode(subtree, tensor, _member(present, key)) if type(subtree) in (dict, list) else subtree
 
     def items(subtrees: list[Any]) -> list[Any]:
         return [at(index, subtree) for index, subtree in enumerate(subtrees)]
@@ -171,6 +181,10 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
     match tree:
         case list():
             return items(tree)
+        case dict() if not next(iter(tree), "").startswith("$"):
+            return _like(present, {key: at(key, subtree) for key, subtree in tree.items()})
+        case {"$tensor": name}:
+            return tensor(name)
         case {"$sparse": [name, sparse_dims]}:
             return _laid_out_like(present, tensor(name).to_sparse(sparse_dims))
         case {"$coo": parts}:
@@ -203,8 +217,6 @@ def decode(tree: Any, tensor: Callable[[str], Any], present: Any = None) -> Any:
             return flat[0] if form["scalar"] else flat.reshape(form["shape"]).copy()
         case {"$missing": _}:
             return present
-        case dict():
-            return _like(present, {key: at(key, subtree) for key, subtree in tree.items()})
     return tree
 
 
@@ -219,6 +231,6 @@ def _laid_out_like(present: Any, sparse: Tensor) -> Tensor:
 
 
 def _member(container: Any, key: Any) -> Any:
-    if isinstance(container, Mapping):
+    if isinstance(container, (dict, Mapping)):  # The test for dict is quicker.
         return container.get(key)
     return container[key] if isinstance(container, (list, tuple)) and key in range(len(container)) else None

@@ -12,14 +12,18 @@ from relight.loop.engine_optimizer import EngineOptimizer
 from relight.record.checkpoint.manifest import FORMAT_WITH_PARTS
 from relight.state.serialize import zero
 from relight.state.serialize.encoding import Encoded, encode
-from relight.state.serialize.plain import load_plain_state, plain_state
+from relight.state.serialize.plain import has_own_format, load_plain_state, loads_by_itself, plain_state
 from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.quantized import load_quant_states
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
+from relight.torch_utils import module_compat
 from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
 from relight.torch_utils.modules import (
     can_refill,
+    joined,
     modules_in,
+    named_modules_in,
+    one_of_each_class,
     unwrap,
     unwrap_optimizer,
     unwrapped_path,
@@ -81,19 +85,20 @@ def state_of(obj: Any, *, plain: bool = False) -> Any:
         return zero.local_state(inner)
     if not isinstance(obj, nn.Module):
         return plain_state(obj) if plain else obj.state_dict() if _has_state_dict(obj) else obj
-    model, *parts = modules_in(unwrap(obj))
-    if any(map(is_fully_sharded, (model, *parts))):  # Its state_dict() waits for every other rank.
+    state, saved_keys = _model_state(unwrap(obj), plain=plain)
+    return {saved_keys[key]: value for key, value in state.items()} if saved_keys else state
+
+
+def _model_state(model: nn.Module, *, plain: bool) -> tuple[Any, dict[str, str]]:
+    """Return the model's state under its own keys, and if parts of it are wrapped, the key that each is saved under."""
+    modules = one_of_each_class(modules_in(model))
+    if any(map(is_fully_sharded, modules)):  # Its state_dict() waits for every other rank.
         raise RecordError(FSDP1)
-    state = _model_state(model, plain=plain)
-    if any(map(wrapped_attribute, parts)):
-        return {unwrapped_path(model, key): value for key, value in state.items()}
-    return state
-
-
-def _model_state(model: nn.Module, *, plain: bool) -> Any:
     if zero.has_partitioned_weights(model):  # Only the parameters themselves lead to their partitions.
-        return plain_state(model, keep_vars=True)
-    return plain_state(model) if plain else model.state_dict()
+        state = plain_state(model, keep_vars=True)
+    else:
+        state = plain_state(model) if plain else model.state_dict()
+    return state, {key: unwrapped_path(model, key) for key in state} if any(map(wrapped_attribute, modules)) else {}
 
 
 def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
@@ -101,8 +106,9 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
     if isinstance(obj, nn.Module):
         obj = unwrap(obj)
         # The model's own dict has the versions of its layers, without which quantized ones expect other keys.
-        saved, state = state, copy.copy(present := _model_state(obj, plain=plain))
-        state.update(zero.load_partitions(present, {key: saved[unwrapped_path(obj, key)] for key in present}))
+        present, saved_keys = _model_state(obj, plain=plain)
+        saved, state = state, copy.copy(present)
+        state.update(zero.load_partitions(present, {key: saved[saved_keys.get(key, key)] for key in present}))
         load_quant_states(obj, state)
     settings = _tensor_settings(obj) if isinstance(obj, Optimizer) else []
     if isinstance(obj, Optimizer) and is_zero_redundancy(inner := unwrap_optimizer(obj)):
@@ -123,6 +129,22 @@ def load_state(obj: Any, state: Any, *, plain: bool = False) -> None:
         _put_settings_on_device(obj, settings)
     if isinstance(obj, nn.Module):
         zero.refresh_masters(obj)
+
+
+def keys_it_may_keep(obj: object) -> tuple[str, ...]:
+    """Return how the keys begin under which an object may keep the very tensors that it loads, and not copy them.
+
+    An optimizer or a dict keeps all. A model does so only in its extra state, or where the script's own code loads it.
+    """
+    if not isinstance(obj, nn.Module) or has_own_format(obj):
+        return ("",)
+    model, keys = unwrap(obj), []
+    for path, module in named_modules_in(model):
+        if loads_by_itself(module):
+            keys.append(path and f"{unwrapped_path(model, path)}.")
+        elif type(module).set_extra_state is not nn.Module.set_extra_state:
+            keys.append(unwrapped_path(model, joined(path, module_compat.EXTRA_STATE)))
+    return tuple(keys)
 
 
 def _tensor_settings(optimizer: Optimizer) -> list[tuple[int, str, Tensor]]:
@@ -156,7 +178,8 @@ def describe(named: NamedObject) -> Described:
     fields: dict[str, Any] = {"kind": kind_of(named.obj), "type": type_of(named.obj), "variable": named.variable}
     fields |= {"plain": True} if named.plain else {}
     fields |= {"format": FORMAT_WITH_PARTS} if encoded.has_parts else {}
-    if exports := exports_of(named.name, named.obj, encoded.tensors):
+    has_every_key = encoded.sharded.keys() <= encoded.tensors.keys()  # as on the first rank, which writes the exports
+    if has_every_key and (exports := exports_of(named.name, named.obj, encoded.tensors)):
         fields["exports"] = exports
     shards = {"sharded": encoded.sharded, "offsets": encoded.offsets} if encoded.sharded else {}
     tensors = encoded.tensors
