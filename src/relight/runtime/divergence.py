@@ -18,7 +18,7 @@ from relight.record.config import RunConfig
 from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter
 from relight.record.switches import is_on
-from relight.runtime.divergence_response import Divergence, DivergenceResponse
+from relight.runtime.divergence_response import DivergenceResponse, FoundDivergence
 from relight.runtime.earlier_state import EarlierState
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.modules import learning_rate_of
@@ -101,8 +101,6 @@ class DivergenceWatch(LoopListener, DivergenceHooks):
     def on_resume(self, step: int) -> None:
         if self._is_on and (divergence := run_state_if_readable(self._events.folder).divergence):
             self._detector.resume_diverged(divergence.good_step, divergence.level)
-            if step <= divergence.good_step:  # These weights are from before it, and may diverge anew.
-                self._end_rise()
 
     @may_sync
     def final_check(self) -> None:
@@ -168,8 +166,8 @@ class DivergenceWatch(LoopListener, DivergenceHooks):
                 self._onset.forget_after(found.good_step)
                 self._end_rise()
 
-    def _found(self) -> Divergence:
+    def _found(self) -> FoundDivergence:
         rise = self._detector.rise
         assert rise
         describe = functools.partial(self._onset.describe, rise, self._loop.step - 1)
-        return Divergence(rise.good_step, self._detector.level, self._is_agreed, describe)
+        return FoundDivergence(rise.good_step, self._detector.level, self._is_agreed, describe)

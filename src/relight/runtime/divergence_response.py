@@ -25,8 +25,8 @@ _ROLLBACK_ADVICE = Advice.when(
 )
 
 
-class Divergence(NamedTuple):
-    """A divergence that has been found."""
+class FoundDivergence(NamedTuple):
+    """What the response needs to know of a divergence."""
 
     good_step: int
     level: float  # to which the loss would have to come back
@@ -53,7 +53,7 @@ class DivergenceResponse:
     def forget_rollbacks(self) -> None:
         self._rollbacks, self._rolled_back_at = 0, -math.inf
 
-    def act(self, found: Divergence) -> bool:
+    def act(self, found: FoundDivergence) -> bool:
         """Follow the policy, and return whether the earlier state is back."""
         if self.policy == "warn":
             self.warn(found)
@@ -66,7 +66,7 @@ class DivergenceResponse:
             self._gate.stop(incident if why_not else incident.with_advice(_ROLLBACK_ADVICE))
         return True
 
-    def warn(self, found: Divergence) -> None:
+    def warn(self, found: FoundDivergence) -> None:
         good = self._earlier.keep(found.good_step, found.level, together=False)
         kept = good and f"The snapshot of step {good.step}, from before, is kept in {display_path(good.path)}"
         if self._events.ranks > 1:
@@ -74,7 +74,7 @@ class DivergenceResponse:
         incident = self._incident(found, "warned", kept or "No snapshot from before it is left.")
         self._report(incident.with_advice(_ROLLBACK_ADVICE) if self.policy == "warn" else incident)
 
-    def as_result_of(self, found: Divergence, incident: Incident) -> Incident:
+    def as_result_of(self, found: FoundDivergence, incident: Incident) -> Incident:
         """Return the incident of a stop that the divergence has led to, and keep only the state from before."""
         # Only the gate's verdict on an update stops every rank here.
         stops_all = found.is_agreed and incident.cause == "non-finite" and incident.phase != "optimizer"
@@ -83,7 +83,7 @@ class DivergenceResponse:
         advice = [*cause_named("divergence").advice, *[_ROLLBACK_ADVICE] * (self.policy == "warn")]
         return replace(incident, details=details, samples=None, samples_exact=None, advice=advice)
 
-    def _roll_back(self, found: Divergence, good: Checkpoint | None) -> str | None:
+    def _roll_back(self, found: FoundDivergence, good: Checkpoint | None) -> str | None:
         """Put the earlier state back and say so, or return why that is not done."""
         if self._events.ranks > 1 and not found.is_agreed:
             return "It was not rolled back: the ranks share no DDP or FSDP2 model, through which they could agree."
@@ -102,7 +102,7 @@ class DivergenceResponse:
         self._report(self._incident(found, "rolled-back", done))
         return None
 
-    def _incident(self, found: Divergence, action: Action, *details: str) -> Incident:
+    def _incident(self, found: FoundDivergence, action: Action, *details: str) -> Incident:
         rank, is_echo = (None, bool(self._events.rank)) if found.is_agreed else (self._events.rank, False)
         incident = found.describe().with_details(*details)
         return replace(incident, action=action, rank=rank, from_peer=is_echo, advice=cause_named("divergence").advice)
