@@ -153,7 +153,7 @@ class Episode:
     def full_disk(self, rank):
         """No weights can be written until the next attempt has begun."""
         logs = (self.folder.events, self.folder.output, self.project.path / "run.log")
-        self._limit_files(max(each.stat().st_size for each in logs) + 50_000)
+        self._limit_files(max(each.stat().st_size for each in logs if each.exists()) + 50_000)
         self.kill(rank)
 
         def lift():  # Again and again, since a fork that was under way has kept the limit.

@@ -1,7 +1,6 @@
 """Defaults for a command's options, from a table in the nearest pyproject.toml that has it."""
 
 import os
-import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -44,15 +43,13 @@ def _table_in(file: Path, table: str) -> dict[str, Any] | None:
         return None
     if "relight" not in text:  # Then a run neither waits for the parser, nor fails for a file that is not its own.
         return None
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    import tomli
+
     try:
-        found = tomllib.loads(text)
+        found = tomli.loads(text)
         for name in table.split("."):
             found = found[name]
-    except tomllib.TOMLDecodeError as error:
+    except tomli.TOMLDecodeError as error:
         raise CliError(f"{display_path(file)} is not valid TOML: {reason(error)}") from error
     except (KeyError, TypeError):
         return None

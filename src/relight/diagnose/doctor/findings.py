@@ -4,7 +4,7 @@ from relight.diagnose.doctor.facts import Environment, Finding, Gpu, Torch
 from relight.diagnose.doctor.hosts import with_advice_for_host
 from relight.diagnose.doctor.libraries import extension_findings, torch_load_findings
 from relight.diagnose.doctor.rocm import no_rocm_kernels
-from relight.diagnose.doctor.symptoms import NO_FABRIC_MANAGER
+from relight.diagnose.doctor.symptoms import FABRIC_MANAGER_STOPPED
 from relight.diagnose.wheels.drivers import last_branch, oldest_driver, toolkit_driver
 from relight.diagnose.wheels.kernels import Support, capability_of, support
 from relight.diagnose.wheels.tables import dotted, numbers
@@ -72,7 +72,7 @@ def _can_get_needed_driver(environment: Environment) -> bool:
 def _driver_mismatch(environment: Environment) -> Finding | None:
     if not (symptom := environment.symptom("driver-mismatch")):
         return None
-    if NO_FABRIC_MANAGER in symptom[0]:
+    if symptom == environment.symptom(FABRIC_MANAGER_STOPPED):
         guess = "On a machine with NVSwitch, nvidia-fabricmanager is probably stopped or not of the driver's version."
         step = "Have it started, in the driver's version: `systemctl status nvidia-fabricmanager` shows why it is not."
         return Finding("driver-mismatch", (*symptom, guess), certain=False, advice=(step,))

@@ -1,6 +1,8 @@
 """The errors and warnings by which torch, CUDA and nvidia-smi tell of a broken set-up."""
 
-NO_FABRIC_MANAGER = "Error 802: system not yet initialized"
+FABRIC_MANAGER_STOPPED = "fabric-manager-stopped"  # a kind of driver-mismatch, with a cure of its own
+TOO_OLD_FOR_TORCH = "PyTorch no longer supports this GPU because it is too old"
+_NOT_INITIALIZED = "Error 802: system not yet initialized"
 
 # Spaces and case are ignored, since terminals and web pages wrap text anywhere.
 _PHRASES = {
@@ -10,8 +12,9 @@ _PHRASES = {
         "forward compatibility was attempted on non supported HW",
         "API mismatch: the client has the version",
         "Error 500: named symbol not found",
-        NO_FABRIC_MANAGER,
+        _NOT_INITIALIZED,
     ),
+    FABRIC_MANAGER_STOPPED: (_NOT_INITIALIZED,),
     "cpu-only-build": ("Torch not compiled with CUDA enabled", "has no attribute '_cuda_setDevice'"),
     "driver-too-old": (
         "The NVIDIA driver on your system is too old",
@@ -21,7 +24,7 @@ _PHRASES = {
     "no-kernel-image": (
         "no kernel image is available",
         "is not compatible with the current PyTorch installation",
-        "PyTorch no longer supports this GPU because it is too old",
+        TOO_OLD_FOR_TORCH,
         "which requires CUDA_VERSION >=",
         "does not include kernels for this GPU",
         "the CCs this version of PyTorch was built for",
@@ -72,9 +75,9 @@ _PHRASES = {
 }
 
 
-def symptoms_in(text: str) -> dict[str, str]:
-    """Return, for each cause that `text` shows, a sentence that quotes it."""
-    packed = _packed(text)
+def symptoms_in(text: str, *, ignoring: str = "") -> dict[str, str]:
+    """Return, for each cause that `text` shows, a sentence that quotes it. One phrase may be ignored."""
+    packed = _packed(text).replace(_packed(ignoring), "")
     shown = {cause: [phrase for phrase in phrases if _packed(phrase) in packed] for cause, phrases in _PHRASES.items()}
     return {cause: f'Reported: "{phrases[0]}".' for cause, phrases in shown.items() if phrases}
 

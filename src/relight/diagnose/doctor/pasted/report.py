@@ -8,7 +8,7 @@ from relight.diagnose.doctor.pasted import hardware, software
 from relight.diagnose.doctor.pasted.imports import load_failures_in, package_at_fault
 from relight.diagnose.doctor.pasted.text import cleaned, loosely
 from relight.diagnose.doctor.rocm import OVERRIDE
-from relight.diagnose.doctor.symptoms import symptoms_in
+from relight.diagnose.doctor.symptoms import TOO_OLD_FOR_TORCH, symptoms_in
 from relight.diagnose.wheels.gpus import capabilities_of
 
 _UNIT_BYTES = {"": 2**10, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}  # df counts in KiB
@@ -25,8 +25,7 @@ def read_report(pasted: str) -> Environment:
     if torch and torch.backend == "rocm":
         # On ROCm, torch passes an AMD chip's number off as a compute capability, and may warn about it.
         gpus = tuple(gpu for gpu in gpus if capabilities_of(gpu.name))
-        if "no longer supports" in symptoms.get("no-kernel-image", ""):
-            del symptoms["no-kernel-image"]
+        symptoms = symptoms_in(text, ignoring=TOO_OLD_FOR_TORCH)
     host = host_in(text) if system not in ("windows", "macos") else None
     if host == "jetson" and "x86_64" in text:  # It is only mentioned.
         host = None
