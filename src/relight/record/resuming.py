@@ -4,17 +4,20 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, entries_of_snapshot, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder, runs_at
 from relight.record.loops import FrameSite, Sources
-from relight.record.shm import SharedMemory
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.process import ProcessId
 from relight.util.validate import from_json
+
+if TYPE_CHECKING:  # `explain` imports this module, and works where there is no fcntl.
+    from relight.record.shm import SharedMemory
 
 RESUMING = "Resuming"  # the subject of a gap
 NOT_REACHED = "the script has ended without coming to the loop that it was in"
@@ -39,7 +42,7 @@ def folders_of(root: RunFolder) -> list[RunFolder]:
     return list(dict.fromkeys([root, *map(root.of_training, trainings.earlier_places | trainings.places)]))
 
 
-def left_in_memory(memory: SharedMemory, folder: RunFolder) -> Checkpoint | None:
+def left_in_memory(memory: "SharedMemory", folder: RunFolder) -> Checkpoint | None:
     """Describe a dead trainer's last snapshot as the checkpoint that it will be, if a script can go on from it.
 
     A restart loads it from its slot, and so need not wait for its files. A rank's has only a part of the state.
