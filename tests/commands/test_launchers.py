@@ -161,7 +161,8 @@ class Launch:
 def cluster(loopback_only):
     with loopback_only.entered():
         (slurm := Slurm(loopback_only)).start()
-        yield slurm
+    yield slurm  # Not from inside: this outlives the test that has entered before, and would end by going back in.
+    with loopback_only.entered():
         slurm.stop()
 
 
@@ -191,7 +192,8 @@ def weights_without_relight(tmp_path_factory, loopback_only):
     return line
 
 
-@under(*LAUNCHERS, "srun inside")
+# Each launcher has a bad label, and one or two of the other tasks: a launch takes 10 to 20 seconds.
+@under("torchrun", "spawn", "lightning", "srun inside")
 def test_a_healthy_run_is_left_alone(launch, weights_without_relight):
     result = launch.run("healthy")
     assert (result.returncode, printed_weights(result)) == (0, [weights_without_relight]), result.stderr
@@ -213,7 +215,7 @@ def test_a_bad_label_on_the_last_rank(launch):
     assert len(load_file(report["checkpoint"]["weights"])) == 2
 
 
-@under(*LAUNCHERS)
+@under("torchrun", "lightning", "deepspeed", "mpirun", "srun")
 def test_sigterm_to_the_command_saves_the_present_step(launch):
     process = launch.start("long", "--snapshot-every=1000")
     ranks = launch.ranks_under_way()
@@ -226,7 +228,7 @@ def test_sigterm_to_the_command_saves_the_present_step(launch):
     assert f"To resume from step {report['steps']}: relight resume" in result.stderr
 
 
-@under(*LAUNCHERS)
+@under("spawn", "accelerate", "mpirun", "srun")
 def test_sigkill_of_a_rank(launch):
     process = launch.start("long", "--snapshot-every=2")
     os.kill(launch.ranks_under_way()[1].pid, signal.SIGKILL)

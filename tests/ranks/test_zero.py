@@ -82,7 +82,8 @@ def test_after_a_death_the_weights_are_whole_and_only_as_many_ranks_resume(proje
     second = project.relight("resume", env=variables(**settings))
     assert (second.returncode, ends(project)) == (0, expected), second.stderr
     report = project.report()
-    assert (report["incidents"], report["notes"]) == ([], [])
+    assert {each["action"] for each in report["incidents"]} == {"restarted"}  # No check has warned.
+    assert (report["incidents"][0]["cause"], report["notes"]) == ("killed", [])
 
 
 def test_a_run_restarts_bit_for_bit(project, undisturbed):

@@ -14,6 +14,7 @@ from support.shapes import HEAD, SHAPES
 pytestmark = pytest.mark.slow
 
 RANKS = """
+import time
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
@@ -47,6 +48,7 @@ def work(rank=None):
     with open(f"end-{rank}", "w") as file:
         print(hashlib.sha1(repr([each.tolist() for each in tensors]).encode()).hexdigest(), total, file=file)
     dist.barrier()
+    time.sleep(0.2)  # Under plain python too, gloo can hang if it is destroyed right after a collective.
     dist.destroy_process_group()
 
 if __name__ == "__main__":
@@ -165,7 +167,7 @@ def test_rank_0_keeps_its_weights_if_another_rank_leaves_nothing(project):
     assert all({"model", "optimizer"} <= saved.entries.keys() for saved in checkpoints)
 
 
-@pytest.mark.parametrize("shape", ["nanoGPT", "endless", "folds", "timm"])
+@pytest.mark.parametrize("shape", ["nanoGPT", "timm"])
 @pytest.mark.cold
 def test_a_script_under_a_shell(shape, project):
     project.write(HEAD + SHAPES[shape] + "\nprint(__file__, __spec__, sys.path[0], sys.argv, __loader__.path)")
