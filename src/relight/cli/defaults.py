@@ -1,6 +1,7 @@
 """Defaults for a command's options, from a table in the nearest pyproject.toml that has it."""
 
 import os
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,15 @@ def _table_in(file: Path, table: str) -> dict[str, Any] | None:
         return None
     if "relight" not in text:  # Then a run neither waits for the parser, nor fails for a file that is not its own.
         return None
-    import tomli
-
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
-        found = tomli.loads(text)
+        found = tomllib.loads(text)
         for name in table.split("."):
             found = found[name]
-    except tomli.TOMLDecodeError as error:
+    except tomllib.TOMLDecodeError as error:
         raise CliError(f"{display_path(file)} is not valid TOML: {reason(error)}") from error
     except (KeyError, TypeError):
         return None
