@@ -10,10 +10,11 @@ from torch.nn import functional as F
 
 import relight
 from relight.report.report import Report
+from support.private import saving_every
 from support.ranks import ON_LOOPBACK
 
 SCRIPT = """
-import os, signal, torch, torch.distributed as dist
+import os, signal, time, torch, torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -32,8 +33,16 @@ data = TensorDataset(x, x.sum(1, keepdim=True) + 0.1 * torch.randn(len(x), 1))
 for step, (x, y) in enumerate(DataLoader(data, 4)):
     if step == number("KILL_AT", -1):
         os.kill(os.getpid(), signal.SIGKILL)
+    if step == number("AWAIT_PRUNING_AT", -1):
+        while os.path.exists("run/checkpoints/60") or not os.path.exists("run/checkpoints/80"):
+            time.sleep(0.01)
+    if step in (65, 75) and "AWAIT_PRUNING_AT" in os.environ:
+        while not os.path.exists(f"run/checkpoints/{step - 5}"):
+            time.sleep(0.01)
     optimizer.param_groups[0]["lr"] = number("RATE", 0.6) if 62 <= step < number("UNTIL", 9999) else 0.02
     loss = (trained(x) - y).square().mean()
+    if "CEILING" in os.environ:
+        loss = loss.clamp(max=number("CEILING", 0))
     optimizer.zero_grad()
     loss.backward()
     if "CLIP" in os.environ:
@@ -276,3 +285,12 @@ def test_after_a_rollback_the_growth_is_that_of_the_weights_that_came_back(prote
         (1e-3 * model.weight.sum() + (40 if is_ruined else 1)).backward()
         optimizer.step()
     assert [(each.action, each.step) for each in protected.incidents] == [("rolled-back", 59), ("rolled-back", 92)]
+
+
+@pytest.mark.slow
+def test_ranks_write_the_earlier_snapshot_again_if_its_checkpoint_was_pruned_during_the_rise(project):
+    options = ["--dir=run", "--on-divergence=stop", "--nproc=2", "--snapshot-every=10"]
+    variables = ON_LOOPBACK | saving_every(1e-6) | {"LAYOUT": "DDP", "CEILING": "200", "AWAIT_PRUNING_AT": "89"}
+    result = project.relight("run", *options, project.write(SCRIPT), env=variables)
+    report = project.report("run")
+    assert (actions(report), report["checkpoint"]["step"]) == ([("divergence", "stopped")], 60), result.stderr

@@ -21,7 +21,7 @@ from relight.record.checkpoint.room import (
     write_wherever_it_fits,
 )
 from relight.record.checkpoint.safetensors import StoredTensor, chunks_of
-from relight.record.checkpoint.shards import RankPart, publish
+from relight.record.checkpoint.shards import RankPart, is_waiting, publish
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter, Role
 from relight.record.folder import RunFolder
@@ -75,14 +75,16 @@ def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
                 return
 
 
-def _write(slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Origin = "snapshot") -> Checkpoint | None:
+def _write(
+    slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Origin = "snapshot", even_if_written: bool = False
+) -> Checkpoint | None:
     snapshot = slot.manifest()
     step, part = snapshot["step"], RankPart(**snapshot.pop("part")) if "part" in snapshot else None
     objects, process = snapshot.pop("objects"), ProcessId(**snapshot.pop("process"))
     if periodic and slot.disk is PersistState.WRITTEN:  # If it is no longer there, it has made room for the script.
         return None
     on_disk, _ = list_checkpoints(folder)
-    if part and slot.disk is PersistState.WRITTEN:
+    if part and slot.disk is PersistState.WRITTEN and not even_if_written:
         return next((joined for joined in own_checkpoints(folder) if joined.step >= step and joined.ranks > 1), None)
     written = [checkpoint for checkpoint in on_disk if checkpoint.created == snapshot["created"]]
     if written := [checkpoint for checkpoint in written if origin in ("snapshot", checkpoint.origin)]:
@@ -170,8 +172,16 @@ def persist_up_to(step: int, memory: SharedMemory, folder: RunFolder) -> None:
     for slot in memory.newest_first():
         with slot.held() as valid:
             if valid and slot.manifest()["step"] <= step:
-                _write(slot, folder)
+                _write(slot, folder, even_if_written=_is_pruned_part(slot, folder))
                 return
+
+
+def _is_pruned_part(slot: Slot, folder: RunFolder) -> bool:
+    """Return whether a rank's part has been written, and its checkpoint has since made way for later ones."""
+    snapshot = slot.manifest()
+    if "part" not in snapshot or is_waiting(folder, RankPart(**snapshot["part"])):
+        return False
+    return not any(each.step == snapshot["step"] and each.ranks > 1 for each in own_checkpoints(folder))
 
 
 def discard_after(step: int, memory: SharedMemory, folder: RunFolder) -> None:

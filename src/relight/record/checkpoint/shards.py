@@ -72,6 +72,11 @@ def publish(draft: CheckpointBuilder, part: RankPart | None) -> Checkpoint | Non
     return _in_place_of_weights(joined) if part.first_has_weights else joined
 
 
+def is_waiting(folder: RunFolder, part: RankPart) -> bool:
+    """Return whether the part has been handed in, and others are still to come."""
+    return (folder.checkpoints / (_PARTS + part.name) / str(part.rank)).exists()
+
+
 def _in_place_of_weights(joined: Checkpoint) -> Checkpoint:
     """Give the joined checkpoint the name of rank 0's weights, which a message may have named already."""
     for saved in manifest.list_checkpoints(RunFolder(joined.path.parents[1]))[0]:
