@@ -59,8 +59,7 @@ def plan(folder: RunFolder, *, everything: bool) -> Cleaning:
         if _is_in_use(report, trainings):
             return Cleaning(folder=folder, status=report.status, why_untouched="it is in use")
         stored = [each for training in trainings for each in stored_checkpoints(training)]
-        is_done = report.status == "finished" and report.root_cause is None
-        if everything or is_done or not any(any(list_checkpoints(training)) for training in trainings):
+        if everything or report.has_ended_well or not any(any(list_checkpoints(each)) for each in trainings):
             return Cleaning(folder=folder, status=report.status, checkpoints=stored, record=_record(trainings))
         kept = [each for training in trainings for each in _needed(training)]
     except (RecordError, CommandError, OSError) as error:

@@ -38,8 +38,7 @@ def unfinished_run_of(program: Program) -> Path | None:
 
 def folders_of(root: RunFolder) -> list[RunFolder]:
     """Return the run folder and the folders of the trainings of all its starts."""
-    trainings = run_state_if_readable(root).trainings
-    return list(dict.fromkeys([root, *map(root.of_training, trainings.earlier_places | trainings.places)]))
+    return run_state_if_readable(root).trainings.folders_in(root)
 
 
 def left_in_memory(memory: "SharedMemory", folder: RunFolder) -> Checkpoint | None:

@@ -90,6 +90,11 @@ class Report:
         return next(iter(stops + divergences[::-1]), None)
 
     @property
+    def has_ended_well(self) -> bool:
+        """Whether the run has finished, and not with a loss that had diverged."""
+        return self.status == "finished" and self.root_cause is None
+
+    @property
     def has_seen_training(self) -> bool:
         return any(part.run_state.steps or part.checkpoint for part in self.parts)
 

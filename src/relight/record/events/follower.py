@@ -19,8 +19,7 @@ class EventFollower:
 
     def survived_in(self, root: RunFolder) -> list[Incident]:
         """Return the warnings, rollbacks and restarts since the last call."""
-        trainings = self._root_state.of(root).trainings
-        folders = dict.fromkeys([root, *map(root.of_training, trainings.earlier_places | trainings.places)])
+        folders = self._root_state.of(root).trainings.folders_in(root)
         events, found = [], []
         for line in (line for folder in folders for line in self._new_lines(folder)):
             with suppress(*DAMAGED_EVENT):

@@ -5,7 +5,7 @@ from typing import Any
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.config import Program
-from relight.record.folder import OWN_PLACE
+from relight.record.folder import OWN_PLACE, RunFolder
 from relight.util.process import ProcessId
 from relight.util.validate import from_json
 
@@ -45,6 +45,10 @@ class Trainings:
     def has_followed(self) -> bool:
         """Whether any process has trained that the supervisor has not started as its trainer."""
         return any(trainer.followed for trainer in self.trainers.values()) or bool(self.places.keys() - {OWN_PLACE})
+
+    def folders_in(self, root: RunFolder) -> list[RunFolder]:
+        """Return the run folder and the folders of the trainings of all its starts."""
+        return list(dict.fromkeys([root, *map(root.of_training, self.earlier_places | self.places)]))
 
     def is_own_trainer(self, rank: int) -> bool:
         return rank in self.trainers and not self.trainers[rank].followed

@@ -40,10 +40,8 @@ def of_end(report: Report) -> Message:
     cause, title = report.root_cause, status_line(report)
     if cause and report.status == "failed":
         title = f"{display_path(report.folder.path)} failed: {headline(cause, report.lead.run_state.ranks)}"
-    is_well = report.status == "finished" and cause is None
-    return _message(
-        report, title, cause, "failure" if report.status == "failed" else "success" if is_well else "warning"
-    )
+    kind: Kind = "failure" if report.status == "failed" else "success" if report.has_ended_well else "warning"
+    return _message(report, title, cause, kind)
 
 
 def _message(report: Report, title: str, incident: Incident | None, kind: Kind) -> Message:
@@ -60,7 +58,7 @@ def _message(report: Report, title: str, incident: Incident | None, kind: Kind) 
 
 
 def _saved(report: Report) -> str:
-    if report.status == "finished" and report.root_cause is None:  # What is left then is an older snapshot.
+    if report.has_ended_well:  # What is left then is an older snapshot.
         return ""
     if checkpoint := report.lead.checkpoint:
         return saved_text(checkpoint)
