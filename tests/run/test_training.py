@@ -242,6 +242,39 @@ def test_ranks_skip_together(kind, cause, project):
         assert found == [(cause, 2, 1)]
 
 
+LATE_GLOO_THREAD = """
+    import hashlib, sys, threading, torch, torch.distributed as dist
+    rank, store, has_begun = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2), threading.Event()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+
+    def linger(_):
+        has_begun.set()
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 300_000)  # It runs without the GIL, and then needs it.
+        print("gloo is done")
+
+    if rank:
+        store.wait(["attached"])
+        dist.all_reduce(torch.ones(1))
+    else:
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().then(linger)
+        store.set("attached", "")
+        has_begun.wait()
+    if sys.argv[3] == "destroy":
+        dist.destroy_process_group()
+        del model  # DDP was the last to hold the group.
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "destroy"])
+def test_a_rank_ends_well_although_a_thread_of_gloo_is_late(ending, project):
+    script, store = project.write(LATE_GLOO_THREAD), project.path / "store"
+    commands = [[*RELIGHT, "run", "--dir", f"rank{rank}", script, rank, store, ending] for rank in range(2)]
+    ranks = [project.start(command, env={"GLOO_SOCKET_IFNAME": "lo"}) for command in commands]
+    first, second = map(project.finish, ranks)
+    assert (first.returncode, second.returncode, first.stdout) == (0, 0, "gloo is done\n"), first.stderr
+
+
 @pytest.mark.cold
 def test_the_demo(project):
     result = project.relight("demo", env={"TMPDIR": str(project.path)})

@@ -23,6 +23,7 @@ from relight.record.rank_join import move_together
 from relight.record.shm import SharedMemory
 from relight.report.reporter import Reporter
 from relight.runtime.automatic_callbacks import add_callbacks
+from relight.runtime.gloo_threads import wait_for_gloo_threads
 from relight.runtime.mode import Mode
 from relight.runtime.own_program import own_program
 from relight.runtime.placement import Placement, can_replay
@@ -226,6 +227,8 @@ class ProtectedProcess:
         if os.getpid() == self._pid and not self.shutdown.is_closed:
             self.shutdown.wait_if_aborted()
             self.mode.at_exit()
+        if self.training:
+            wait_for_gloo_threads()
 
     def after_fork(self) -> None:
         """Step aside in a forked child. Unless it is a loader's worker, it may come to train by itself."""

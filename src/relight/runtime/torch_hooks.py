@@ -14,6 +14,7 @@ from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.listener import LoopListener
 from relight.record.checkpoint.room import is_on_same_disk, make_room
 from relight.record.events.writer import EventWriter
+from relight.runtime.gloo_threads import wait_for_gloo_threads
 from relight.runtime.graph_hooks import GraphHooks
 from relight.runtime.script_position import ScriptPosition
 from relight.runtime.step_hooks import Arguments
@@ -104,6 +105,8 @@ class TorchHooks(LoopListener):
         original(*args, **kwargs)
         if distributed.rank_and_size():
             self._on_rank()
+        else:  # The group is being destroyed, and would wait for its threads with the GIL held.
+            wait_for_gloo_threads()
 
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
         request = functools.partial(self._threads.current().loop.batches.around_request, original)
