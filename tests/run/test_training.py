@@ -198,6 +198,22 @@ def test_a_script_without_an_optimizer(device, project):
     assert list(load_file(report["checkpoint"]["weights"])) == ["weight"]
 
 
+def test_a_workers_death_does_not_break_into_the_report_of_an_error(project):
+    preamble = """
+    import multiprocessing, signal
+    held = iter(DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+    def hook(kind, error, trace):
+        (worker,) = multiprocessing.active_children()
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGCHLD)
+        print("the hook has ended")
+    sys.excepthook = hook"""
+    result = project.relight("run", script(project, preamble, "step == 5 and 1 / 0"))
+    assert (result.returncode, result.stdout) == (1, "device says 2.0\nthe hook has ended\n"), result.stderr
+    assert project.report()["checkpoint"]["step"] == 5
+
+
 def test_a_full_disk_is_said_and_leaves_no_half_checkpoint(project):
     preamble = "import resource; both = os.getpid(), os.getppid()"
     fill_disk = "step == 5 and [resource.prlimit(pid, resource.RLIMIT_FSIZE, (3000, 3000)) for pid in both]"

@@ -16,6 +16,7 @@ from relight.record.resuming import NOT_REACHED
 from relight.runtime.mode import Mode
 from relight.runtime.process import ProtectedProcess
 from relight.runtime.shutdown import ExitReason
+from relight.runtime.signals import workers_may_die
 from relight.runtime.tracebacks import hide_own_frames, uncaught_error
 from relight.util.console import say
 from relight.util.errors import chain_of
@@ -117,14 +118,15 @@ class ScriptMode(Mode):
         _fail_on_exit()
 
     def _fail(self, error: BaseException, print_traceback: Callable[[], object] | None = None) -> None:
-        hide_own_frames(error)
-        message = self.process.shut_down(ExitReason(error=error)).message
-        try:
-            if print_traceback:
-                print_traceback()
-        finally:
-            if message:
-                say(f"\n{message}" if print_traceback else message)
+        with workers_may_die():  # A worker's pipe breaks first, and its SIGCHLD comes a moment later.
+            hide_own_frames(error)
+            message = self.process.shut_down(ExitReason(error=error)).message
+            try:
+                if print_traceback:
+                    print_traceback()
+            finally:
+                if message:
+                    say(f"\n{message}" if print_traceback else message)
 
     def _around_excepthook(self, original: Function, kind: type, error: BaseException, _: TracebackType | None) -> None:
         self._fail(error, lambda: original(kind, error, error.__traceback__))

@@ -346,7 +346,10 @@ def _run_program(words):
     else:
         return 0
     sys.last_type, sys.last_value, sys.last_traceback = type(uncaught), uncaught, uncaught.__traceback__
-    sys.excepthook(sys.last_type, uncaught, sys.last_traceback)
+    try:
+        sys.excepthook(sys.last_type, uncaught, sys.last_traceback)
+    except Exception:  # Python goes on to its exit handlers too.
+        print(f"Error in sys.excepthook:\n{traceback.format_exc()}", file=sys.stderr)
     if isinstance(uncaught, KeyboardInterrupt):
         _die_of_sigint_at_exit()
     return 1
