@@ -7,10 +7,11 @@ import pytest
 
 from relight.diagnose.logs.explain import explain_text
 from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error, recognize
-from relight.incidents.causes.guesses import RULES, Rule
+from relight.incidents.causes.guesses import LAST_RULES, RULES, Rule
 from relight.incidents.causes.phrases import normalize, phrases_of
 from relight.incidents.causes.schema import Confidence
-from support.logs import GUESSES, MESSAGES, PLAIN_BUGS, PROGRESS, WORDINGS, traceback
+from relight.incidents.causes.topics import TOPICS
+from support.logs import GUESSES, MESSAGES, PLAIN_BUGS, PROGRESS, TERMS, WORDINGS, traceback
 
 
 def is_conditional(pattern):
@@ -52,13 +53,22 @@ def test_a_wording_is_found_where_it_counts(case):
     assert (found.cause, found.certain) == (cause, certain)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [*RULES, *LAST_RULES])
 def test_each_rule_is_needed_and_only_guesses(name, monkeypatch):
-    cause = RULES[name].cause or "exception"
+    rules = RULES if name in RULES else LAST_RULES
+    cause = rules[name].cause or "exception"
     found = explain_text(GUESSES[name])
     assert (found.cause, found.certain) == (cause, False)
-    monkeypatch.setitem(RULES, name, Rule(None, r"(?!)"))
+    monkeypatch.setitem(rules, name, Rule(None, r"(?!)"))
     assert explain_text(GUESSES[name]).cause != cause
+
+
+@pytest.mark.parametrize("cause", TOPICS)
+def test_each_topic_is_needed_and_only_guesses(cause, monkeypatch):
+    found = explain_text(TERMS[cause])
+    assert (found.cause, found.certain) == (cause, False)
+    monkeypatch.delitem(TOPICS, cause)
+    assert explain_text(TERMS[cause]).cause != cause
 
 
 @pytest.mark.parametrize("error", PLAIN_BUGS)

@@ -51,7 +51,7 @@ class LogFinding:
 
 def findings_in(log: Log) -> list[LogFinding]:
     """Return the findings in the order of the log, without those that the program plainly coped with."""
-    matched = list(_matched(log))
+    matched = _without_overruled(list(_matched(log)))
     known = {finding.raised.index for finding in matched if finding.raised}
     found = [finding for finding in (*matched, *_unknown_exceptions(log, known)) if not _coped_with(finding, log)]
     return sorted(found, key=lambda finding: finding.index)
@@ -67,6 +67,12 @@ def _matched(log: Log) -> Iterator[LogFinding]:
             text = log.text_of(match) + (f"\n{log.lines[raised.index].body}" if raised else "")
             if pattern.fits(match, text, files) and (finding := _finding(cause, pattern, match, log)):
                 yield finding
+
+
+def _without_overruled(findings: list[LogFinding]) -> list[LogFinding]:
+    """Leave out the plain readings of a message that its setting gives another meaning."""
+    meanings = {found.message: found.cause for found in findings if found.pattern and found.pattern.overrules}
+    return [found for found in findings if meanings.get(found.message, found.cause) is found.cause]
 
 
 def _finding(cause: Cause, pattern: Pattern, match: re.Match[bytes], log: Log) -> LogFinding | None:
@@ -111,15 +117,21 @@ def _unknown_exceptions(log: Log, known: set[int]) -> Iterator[LogFinding]:
     for raised in log.raised:
         text = log.lines[raised.index].body
         if raised.named and not (raised.index in known or raised.harmless or re.search(_WRAPPERS, text)):
-            frames = [(frame.file, frame.function) for frame in raised.frames]
             yield LogFinding(
-                cause=CAUSES[guess(log.message_of(raised), frames, log.source_of(raised)) or "exception"],
+                cause=CAUSES[_guessed(raised, log) or _guessed(raised.earlier, log) or "exception"],
                 confidence=Confidence.WEAK if raised.superseded else Confidence.LIKELY,
                 index=raised.index,
                 last=raised.index,
                 raised=raised,
                 outlived=_outlived(raised.index, raised, log),
             )
+
+
+def _guessed(raised: ParsedException | None, log: Log) -> str | None:
+    if raised is None:
+        return None
+    frames = [(frame.file, frame.function) for frame in raised.frames]
+    return guess(log.message_of(raised), frames, log.source_of(raised))
 
 
 def _outlived(index: int, raised: ParsedException | None, log: Log) -> bool:

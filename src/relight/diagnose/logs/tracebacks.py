@@ -50,6 +50,7 @@ class ParsedException:
     index: int  # of the line that names it, or else of the last frame
     named: bool = False
     frames: list[Frame] = field(default_factory=list)
+    earlier: "ParsedException | None" = None  # the one that was being handled when this was raised
     superseded: bool = False  # another was raised while it was being handled
     harmless: bool = False  # Python printed it and went on
     in_notebook: bool = False
@@ -147,7 +148,7 @@ class _RankParser:
         raised = self._open or self._begin(index)
         raised.index, raised.named = index, True
         if self._chained_to:
-            self._chained_to.superseded = True
+            raised.earlier, self._chained_to.superseded = self._chained_to, True
             raised.harmless |= self._chained_to.harmless
         self._open, self._last, self._chained_to = None, raised, None
 

@@ -65,8 +65,10 @@ ROWS = (
                 "'{float|int}' object has no attribute 'backward'",
                 "a Tensor that does not require gradients",
                 "cannot register a hook on a tensor that doesn't require gradient",
+                "Inference tensors cannot be saved for backward",
             ),
             likely("IndexError: list index out of range", near="param_groups[0]['params'][0]"),
+            likely("expected a non-empty list of Tensors", near="flatten_dense_tensors"),
             likely("max() {arg is an empty sequence|iterable argument is empty}", near="fp16_partitioned_groups"),
         ),
         advice=(

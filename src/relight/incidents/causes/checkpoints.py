@@ -178,6 +178,12 @@ ROWS = (
             ),
             sure("Size mismatch between saved ...and current", "Global shape mismatch for loaded"),
             likely(
+                "The size of tensor a (#) must match",
+                near="in _load_zero_checkpoint|in _load_legacy_checkpoint|in _rigid_load_state_dict",
+                overrules=True,
+                note="ZeRO's saved partitions have other sizes: the trained parameters or the ranks have changed.",
+            ),
+            likely(
                 "No such file or directory: '...world_size_#_rank_#",
                 note="Shards are missing, as when the number of ranks has changed since the save.",
             ),

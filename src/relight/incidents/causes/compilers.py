@@ -28,7 +28,7 @@ ROWS = (
                 _NO_SUCH_FILE,
                 "not found",
                 line=r"directory: '(?:[^']*/)?(?:gcc|g\+\+|cc|c\+\+|clang|c?make)'"
-                r"|\b(?:gcc|g\+\+|c\+\+|cmake): (?:(?:[Cc]ommand )?not found|No such file)",
+                r"|\b(?:gcc|g\+\+|c\+\+|cmake|python3-config): (?:(?:[Cc]ommand )?not found|No such file)",
             ),
             sure(
                 "Python.h: " + _NO_SUCH_FILE,
@@ -117,8 +117,9 @@ ROWS = (
             likely(
                 _NO_SUCH_FILE,
                 "{file too short|invalid ELF header|Directory not empty|File exists}",
-                line=r"(?:Error|Exception)\b.*(?:\.triton[/\\]|triton.?cache|torchinductor|torch_compile_cache)",
-                unless="df:|Command",
+                line=r"^(?!.*\bdf: ).*(?:Error|Exception)\b.*"
+                r"(?:\.triton[/\\]|triton.?cache|torchinductor|torch_compile_cache|torch_extensions\S*lock)",
+                unless="Command",
                 note="A file of the cache changed under this process, as happens when ranks share it.",
             ),
             likely(

@@ -30,7 +30,7 @@ ROWS = (
                 "Failed to interpret file ...as a pickle",
                 "mmap length is greater than file size",
                 "Parquet {magic bytes not found in footer|file size is 0 bytes}",
-                "Couldn't deserialize thrift",
+                "{Couldn't deserialize thrift|Tried reading schema message, was null or length 0}",
                 "Expected to be able to read # bytes for message body",
                 raised=True,
             ),
@@ -50,12 +50,18 @@ ROWS = (
                 raised=True,
                 near=_IN_DATASET,
             ),
-            likely("!{_src|ssize}.empty() in function", note=_IMREAD),
+            likely(
+                "!{_src|ssize}.empty() in function",
+                "{ssize.width|ssize.area()} > 0",
+                "VScn::contains(scn)",
+                note=_IMREAD,
+            ),
             likely(
                 "'NoneType' object has no attribute '{shape|astype}'",
                 near=_IN_DATASET + "|imread|cvtColor",
                 note=_IMREAD,
             ),
+            likely("'NoneType' object is not subscriptable", near="imread(", note=_IMREAD),
             likely(
                 "{file containing pickled data when allow_pickle=False|This file contains pickled (object) data}",
                 note="NumPy says this of any file that does not start like an array.",
@@ -98,9 +104,12 @@ ROWS = (
             ),
             likely(
                 "need at least one array to {concatenate|stack}",
-                "{No objects to concatenate|Cannot choose from an empty sequence}",
-                near="dataset",
-                note="The dataset had nothing to put together.",
+                "{No objects to concatenate|Cannot choose from an empty sequence|larger sample than population}",
+                "{expected a non-empty list of Tensors|stack expects a non-empty TensorList}",
+                "not enough values to unpack (expected #, got 0)",
+                raised=True,
+                unless="flatten_dense_tensors",
+                note="A list had nothing in it. In training that is mostly a list of samples or of their results.",
             ),
             likely(
                 "ZeroDivisionError",
@@ -141,6 +150,12 @@ ROWS = (
                 "Number of elements of source < number of ones in mask",
                 "totalElements <= srcSize",
                 near="video_embeds|video_mask|audio_features|image_embeds|image_features|vit_embeds|image_mask|get_rope_index",
+            ),
+            likely(
+                "IndexError: index # is out of bounds for dimension 0 with size",
+                near="grid_thw[index]|grid_thw[image_index]|grid_thw[video_index]|image_features[cur_image_idx]",
+                overrules=True,
+                note="The text has more placeholders than the sample has images.",
             ),
         ),
         advice=(
@@ -201,6 +216,12 @@ ROWS = (
             ),
             likely("DatasetGenerationError", note="The error above it in the log says what could not be read."),
             likely(
+                "Unable to create tensor, you should probably activate",
+                near="too many dimensions 'str'|Could not infer dtype of|invalid data type 'str'",
+                overrules=True,
+                advice="A column of text or of None has reached the collator: drop it, or turn it into numbers.",
+            ),
+            likely(
                 "{Could not infer dtype of|too many dimensions 'str'|new(): invalid data type 'str'}",
                 "can't convert np.ndarray of type numpy.{object|str}",
                 "{Results do not correspond to current coco set|Could not find response key|Unknown split}",
@@ -238,7 +259,7 @@ ROWS = (
             likely(
                 "Can't {pickle|get} local object", "Can't pickle <function <lambda>", raised=True, unless="torch.save"
             ),
-            likely("{cannot|can't} pickle '*' object", "objects cannot be pickled"),
+            likely("{cannot|can't} pickle '*' object", "objects cannot be pickled", "bad value(s) in fds_to_keep"),
         ),
         advice=(
             "Workers that are spawned get their objects by pickle: replace lambdas and local functions or classes with "

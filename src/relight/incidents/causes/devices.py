@@ -70,7 +70,7 @@ ROWS = (
                 "cuBLAS Error: the requested functionality is not supported",
                 "MetalPerformanceShaders...{failed assertion|error: }",
                 "{MPSNDArray|MPSGraph}*.mm:#: failed assertion",
-                "{CUDA|HIP} error: operation not supported",
+                "{CUDA|HIP} error: {operation not supported|the operation cannot be performed in the present state}",
                 "{CUBLAS|HIPBLAS|CUSPARSE}_STATUS_{NOT_SUPPORTED|ARCH_MISMATCH}",
                 "Could not run '*' with arguments from the '{CPU|SparseCUDA|SparseCPU|QuantizedCPU|XPU}' backend",
                 note="The op has no implementation for this device with these inputs.",
@@ -78,7 +78,8 @@ ROWS = (
             likely(
                 "Windows not yet supported for torch.compile",
                 "No module named '{fcntl|resource|pwd|termios}'",
-                line=r"Windows|named .(fcntl|resource|pwd|termios)\W*$",
+                "{cannot find context for 'fork'|module 'signal' has no attribute 'SIG}",
+                line=r"Windows|named .(fcntl|resource|pwd|termios)\W*$|fork|signal",
                 advice="This does not exist on Windows: run under WSL or Linux.",
             ),
         ),
@@ -134,6 +135,7 @@ ROWS = (
             likely(
                 "Call to ibv_{reg_mr|reg_mr_iova2|create_qp|create_cq|modify_qp|open_device} failed",
                 "NCCL WARN NET/OFI {Request completed with error|Unable to register memory}",
+                "{NCCL WARN Could not find NET with id|Last error: NET/IB : No device found}",
                 note="NCCL could not use InfiniBand, RoCE or EFA.",
                 advice="Lift the limit on locked memory (docker run --ulimit memlock=-1), and check `ibstat` and "
                 "NCCL_IB_HCA. NCCL_IB_DISABLE=1 falls back to TCP.",

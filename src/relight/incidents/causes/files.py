@@ -14,7 +14,7 @@ _NETWORK_ERRORS = (
     "HTTP Error {403|404|429|500|502|503|504}",
     "# {Client|Server} Error: ...for url",
 )
-_NO_DOWNLOAD = "localhost|127.0.0.1|0.0.0.0|wandb|c10d|ssh"
+_NO_DOWNLOAD = "localhost|127.0.0.1|host=0.0.0.0|http://0.0.0.0|wandb|c10d::|[c10d] The|ssh: Could not"
 
 ROWS = (
     Cause(
@@ -65,6 +65,11 @@ ROWS = (
             sure(*_NETWORK_ERRORS, raised=True, near=_DOWNLOADING, unless=_NO_DOWNLOAD + "|Entry Not Found"),
             likely(*_NETWORK_ERRORS, raised=True, unless=_NO_DOWNLOAD, note="A network request failed."),
             likely(
+                "{ConnectionResetError|ConnectionRefusedError|TimeoutError|ConnectionError|socket.timeout}:",
+                near="file_download.py|download_url|urlretrieve|urlopen|snapshot_download|hf_hub_download",
+                unless=_NO_DOWNLOAD,
+            ),
+            likely(
                 "{EndpointConnectionError|ReadTimeoutError: Read timeout on endpoint|NoCredentialsError}",
                 "An error occurred (*) when calling the {GetObject|HeadObject|ListObjects} operation",
                 raised=True,
@@ -78,6 +83,12 @@ ROWS = (
                 "fatal: unable to access 'http",
                 "{curl: (#)|wget: unable to resolve host}",
                 line=r"fatal: |curl: \(|wget: ",
+            ),
+            likely(
+                "Can't load {tokenizer|the model|the configuration|image processor|feature extractor} {for|of}",
+                line=r"Error: Can.t load [\w ]+ .(?:openai|google|facebook|microsoft|stabilityai|Qwen|"
+                r"meta-llama)/[\w.-]+\W\W",
+                note="That name is a repository on the hub, and its files could not be fetched.",
             ),
             likely("{Couldn't find file at http|doesn't exist on the Hub}"),
         ),

@@ -1,17 +1,19 @@
-"""Guessing the cause of an exception that has no known wording, from its type, its words and where it was raised."""
+"""Guessing the cause of an exception that has no known wording, from its type, its words and where it was raised.
+
+Three steps try in turn: the narrow `RULES`, a count of each cause's terms (`topics`), and the broad `LAST_RULES`.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from relight.incidents.causes.schema import IN_LIBRARY, innermost
+from relight.incidents.causes.topics import likeliest_topic
 from relight.incidents.causes.vocabulary import (
     ABSENT,
     CHANGED_KEYWORDS,
     CHECK,
-    COMPILER_CODE,
     DATA_CODE,
-    DECODERS,
     DEMANDS,
     DIFFERS,
     DTYPE,
@@ -29,18 +31,24 @@ from relight.incidents.causes.vocabulary import (
     OPTION,
     OPTION_CODE,
     OWN_MODULES,
+    PATCHED_CODE,
     PATH,
     PLAIN_BUG,
     READING_CODE,
     RECORDS,
     REFUSED,
+    SAMPLE_CODE,
     SAMPLES,
     SHAPE,
     SHARDING_CODE,
 )
 
 _MAX_CHARACTERS = 600
-_LAST_FRAMES = 6
+_LAST_FRAMES = 8
+_PLACE_FRAMES = 2
+# Python words these itself, around a name from the code, which may be any word.
+_ONLY_NAMES = r"(?:Attribute|ZeroDivision|Import)Error|KeyError: \S+$|TypeError: .*unexpected keyword"
+_AROUND_ERROR = r"^\W*(?:E )?|[ `*”]+$| \[repeated \d+x across cluster\].*"  # of Markdown, pytest and Ray
 
 
 @dataclass(frozen=True)
@@ -58,20 +66,18 @@ class Rule:
         frame, last_frames = innermost(frames), "\n".join(frames[-_LAST_FRAMES:])
         parts = ((self.message, message), (self.frame, frame), (self.source, source), (self.within, last_frames))
         placed = not self.in_library or re.search(IN_LIBRARY, frame) is not None
-        return placed and all(re.search(expression, text, re.IGNORECASE) for expression, text in parts)
+        return placed and all(re.search(expression, text, re.IGNORECASE | re.MULTILINE) for expression, text in parts)
 
 
 # The first rule that fits wins, so what a message is about comes before how it complains, and that before its place.
 RULES = {
-    "a shape unpacked into too few or too many names": Rule(
-        "shape-mismatch", r"values to unpack", source=r"= \S+\.(?:shape|size\(\))"
+    "a shape with too few or too many dimensions": Rule(
+        "shape-mismatch", r"values to unpack|tuple index out of range", source=r"= ?\S+\.(?:shape|size\(\))|\.shape\[\d"
     ),
-    "no records to unpack": Rule("empty-dataset", r"values to unpack \(expected \d+, got 0", DATA_CODE),
     "a kernel whose import failed": Rule(
-        "missing-package",
-        rf"^(?:NameError: name .{KERNEL}|(?:Type|Attribute)Error: .NoneType)",
-        source=rf"{KERNEL}[.(]",
+        "missing-package", r"^(?:Type|Attribute)Error: .NoneType", source=rf"{KERNEL}[.(]"
     ),
+    "a kernel that was never imported": Rule("missing-package", rf"^NameError: name .{KERNEL}"),
     "a library that fails on import": Rule(
         "version-conflict",
         r"^(?:Type|Syntax|Indentation|Attribute|Key)Error|^ImportError: cannot import|already|multiple times|duplicate",
@@ -85,20 +91,49 @@ RULES = {
     ),
     "a library's class is used in an old way": Rule(
         "version-conflict",
-        r"^TypeError: .*\b(?:DynamicCache|BatchEncoding|Column)\b.*(?:subscriptable|item assignment)",
+        r"^TypeError: .*\b(?:DynamicCache|BatchEncoding|(?-i:Column))\b(?:.*(?:subscriptable|item assignment)|$)",
+    ),
+    "a library's class takes other arguments": Rule(
+        "version-conflict",
+        rf"^TypeError: (?:(?-i:{LIBRARY_CLASS})\.\w+\(\) (?:got|takes|missing)|got an unexpected|"
+        rf".* takes 0 positional)",
     ),
     "a setting of another type": Rule(
         "invalid-configuration",
         r"^TypeError: .*(?:not supported between|unsupported operand|multiply sequence).*'(?:str|float)'",
-        r"torch[/\\]optim|training_args|optimization\.py",
+        r"torch[/\\]optim|training_args|optimization\.py|deepspeed[/\\]runtime[/\\](?:config|lr_sched)",
     ),
     "text that is not in the expected form": Rule(
         "dataset-format",
-        r"^ValueError: (?:invalid literal|could not convert string|.*values to unpack)|JSONDecodeError|"
-        r"^TypeError: (?:(?:string|list) indices must be|can only concatenate)|^AttributeError: '(?:str|list)' object",
-        within=rf"{DATA_CODE}|{READING_CODE}",
+        r"^ValueError: (?:invalid literal|could not convert string|.* is not in list)|JSONDecodeError|"
+        r"^TypeError: (?:(?:string|list) indices must be|can only concatenate)|"
+        r"^AttributeError: '(?:str|list|dict)' object",
+        within=rf"{DATA_CODE}|{READING_CODE}|{SAMPLE_CODE}",
+    ),
+    "a line with too few or too many fields": Rule(
+        "dataset-format",
+        r"values to unpack|list index out of range",
+        rf"{DATA_CODE}|{READING_CODE}|pycocotools",
+        source=r"split\(|\[[1-9]\]|^for |\b(?:line|row)\b|^\w*$",
+    ),
+    "a sample with None in it": Rule(
+        "dataset-format", r"^(?:Type|Value)Error: .*NoneType", r"collat|chat_template|<template>|_base\.py in pad$"
+    ),
+    "a token that is None": Rule(
+        "tokenizer-setup", r"^TypeError: .*(?:padding_value.*NoneType|NoneType.*padding_value)"
+    ),
+    "a loop that never ran": Rule(
+        "empty-dataset", r"^UnboundLocalError: .*'(?:current_batch|batch(?:_idx)?|step|i|idx|it|iteration)'"
+    ),
+    "the first or the largest of no samples": Rule(
+        "empty-dataset",
+        r"^IndexError: list index|(?:is an empty sequence|iterable argument is empty)",
+        source=r"\b(?:\w*data\w*|samples|images|imgs|files|lengths)(?:\[0\]|\))",
     ),
     "a record lacks an element": Rule("dataset-format", r"^AttributeError: 'NoneType'.*'text'$|ElementTreeParseError"),
+    "a list or dict in place of a dataset": Rule(
+        "dataset-format", r"^AttributeError: '(?:list|dict|DataFrame)' .* '(?:map|column_names|features)'"
+    ),
     "a mean over nothing": Rule(
         "empty-dataset",
         r"^ZeroDivisionError",
@@ -112,7 +147,7 @@ RULES = {
     "an argument that a model no longer passes on": Rule(
         "version-conflict",
         r"^TypeError: .*NoneType",
-        source=r"= position_embeddings|past_key_values?\[|cache_position\[",
+        source=r"= position_embeddings|past_key_values?\[|cache_position\[|position_ids\[",
     ),
     "a tokenizer without its file": Rule("missing-file", r"^TypeError: .*PathLike.*NoneType", r"tokenization_"),
     "a search that found no file": Rule("missing-file", r"^(?:Index|Value)Error", source=r"glob\(|listdir\("),
@@ -123,21 +158,27 @@ RULES = {
     "an enum without a newer member": Rule(
         "version-conflict", r"^AttributeError: (?-i:[A-Z][A-Z0-9_]+)(?:$|\. Did you)"
     ),
+    "code that was written against a library's insides": Rule(
+        "version-conflict", r"^(?:Attribute|Type|Index|UnboundLocal|Syntax)Error", PATCHED_CODE
+    ),
+    "one library hands another a plain value": Rule(
+        "version-conflict",
+        r"^AttributeError: '(?:list|dict|int|bool)' object has no attribute '(?:keys|items|to_dict|\w*type)'",
+        r"transformers[/\\](?:modeling|configuration|generation|tokenization)|parallel[/\\]_functions",
+    ),
+    "a checkpoint that is not what its reader takes it for": Rule(
+        "checkpoint-mismatch",
+        r"^KeyError: (?!None)|^TypeError: .(?!NoneType).*not subscriptable|^AttributeError: 'NoneType'.*'(?:pop|items|"
+        r"keys|get)'",
+        source=r"(?:checkpoint|ckpt|state_dict|params_dict|resume_state)\w*(?:\[(?![^=]*\] = )|\.pop)|"
+        r"load_state_dict\(",
+    ),
+    "an extension of another commit": Rule(
+        "version-conflict", r"values to unpack|unexpected keyword|__new__\(\) missing", r"gaussian_renderer"
+    ),
     "a plain bug": Rule(None, PLAIN_BUG),
-    "an assert that values are finite": Rule(
-        "non-finite", r"^AssertionError: assert .*is_?(?:nan|inf|finite)\b|^FloatingPointError"
-    ),
-    "too little GPU memory": Rule(
-        "gpu-out-of-memory",
-        r"(?:not enough|insufficient|limited|no|negligible|out of) (?:\w+ )?"
-        r"(?:(?:gpu|device|cuda) (?:video )?(?:memory|ram)|vram)|RESOURCE_EXHAUSTED",
-    ),
-    "a check of ZeRO-3": Rule("sharded-parameter", r"\bds_(?:status|numel|summary|active_sub_modules)"),
     "a library's class lacks an attribute": Rule(
         "version-conflict", rf"^AttributeError: (?:type object )?.(?-i:{LIBRARY_CLASS}). (?:object )?has no attr"
-    ),
-    "a library's class takes other arguments": Rule(
-        "version-conflict", rf"^TypeError: (?-i:{LIBRARY_CLASS})\.\w+\(\) got an unexpected"
     ),
     "a package lacks a name": Rule(
         "version-conflict",
@@ -155,7 +196,9 @@ RULES = {
         r"\b(?:up|down)grade\b|(?:newer|older|latest|recent|minimum|higher|unsupported|incompatible) version|"
         rf"\bversions?\b.{{0,60}}(?:required|{REFUSED}|{DIFFERS}|too old)|(?:requires?|needs?) .{{0,40}}\bversion|"
         r"(?:has been|was|is) (?:removed|deprecated|renamed|moved)|no longer (?:supported|available)|"
-        r"[<>]= ?v?\d+\.\d+\.\d|please update|pip install (?:-U|--upgrade)|"
+        r"[<>]= ?v?\d+\.\d+\.\d|please update(?! (?:the|your) data)|pip install (?:-U|--upgrade)|"
+        r"install \S+ from (?:main|source)|Could not find module \S+ in|^pydanticerrors|"
+        r"validation errors? for InitSchema|Unsloth: .*(?:failed to (?:patch|create dynamic)|file a bug)|"
         r"\b(?:python|(?:py)?torch|transformers|numpy) v?\d\.\d",
     ),
     "no compiler": Rule(
@@ -173,7 +216,8 @@ RULES = {
         rf"^(?:Import|ModuleNotFound)Error: (?!cannot import name)|\binstall(?:ed)?\b|{NOT_FOUND} model .\w+_core_|"
         rf"\b(?:package|library|extension|apex|ffmpeg|peft backend)\b.{{0,40}}(?:required|{ABSENT}|not available)|"
         r"(?:requires?|needs?) .{0,40}\b(?:package|library)\b|^LookupError: .*Resource \S+ not found|"
-        rf"^\w*(?:Distribution|Package|Dependency)NotFound|_cuda module is not found|{NOT} load \w+ library",
+        rf"^\w*(?:Distribution|Package|Dependency)NotFound|_cuda module is not found|{NOT} load \w+ library|"
+        r"^AssertionError: assert (?:(?-i:HAVE_\w+|\w+_AVAILABLE)$|is_\w+_available)",
     ),
     "a tracker's error": Rule("tracker-failed", r"^(?:wandb|mlflow|comet|neptune|clearml|swanlab)\w*:"),
     "a download that failed": Rule("download-failed", rf"(?:{NOT}|unable to|fail\w*|error) (?:\w+ ){{0,5}}download"),
@@ -182,24 +226,31 @@ RULES = {
         rf"{CHECK}(?:\bno (?:\w+ )?(?:gpus?|cuda)\b|\b(?:gpus?|cuda)(?: \w+)? (?:is |are )?(?:not available|required)|"
         r"cuda\.is_available|requires (?:a |an )?(?:cuda|(?:nvidia )?gpu)\W*$)|NVMLError_(?:Library|Driver)Not",
     ),
+    "an assert that there are samples": Rule(
+        "empty-dataset",
+        r"^AssertionError",
+        source=r"(?:num_samples|len\(\S*(?:data|samples|images|imgs|file)\S*\)) (?:>|!= 0)",
+    ),
     "no samples": Rule(
         "empty-dataset",
-        rf"{CHECK}(?:\b(?:no|0|zero) (?:\w+ )?{SAMPLES} (?:\w+ )?(?:found|left|available|loaded|in)\b|"
+        rf"{CHECK}(?:\b(?:no|0|zero) (?:\w+ )?{SAMPLES} (?:\w+ )?(?:found|left|available|loaded|in|from)\b|"
         rf"\b(?:found|has|contains) (?:no|0) (?:\w+ )?{SAMPLES}\b|empty (?:data|train)|"
+        rf"{SAMPLES} (?:\w+ )?{NOT} be (?:an )?empty|"
         rf"data\w* .{{0,40}}(?:is empty|length 0)|{NOT_FOUND} any (?:\w+ )?{SAMPLES}|no (?:inputs|files) (?:to|found)|"
         rf"\bnot enough (?:\w+ )?{SAMPLES}|data\w* .{{0,40}}(?:too small|(?:smaller|less|fewer) than .{{0,20}}batch)|"
-        r"with 0 sample|no samples are taken|len\(\S*(?:data|samples|images|imgs|files)\S*\) (?:> 0|!= 0|>= 1))",
+        r"with 0 sample|no samples are taken)",
     ),
     "a tokenizer lacks something": Rule(
         "tokenizer-setup",
         rf"{CHECK}(?:\b(?:tokenizer|processor|chat.template|(?:pad|eos|bos|mask)(?:ding)?.token\w*)\b.{{0,60}}"
         rf"(?:{ABSENT}|{NOT} (?:set|defined|none)|must (?:be|have)|has no|is none)|"
-        r"\b(?:no|set|define|missing) .{0,20}(?:chat.template|(?:pad|eos|start)(?:ding)?.token)|special tokens?\b)",
+        r"\b(?:no|set|define|missing) .{0,20}(?:chat.template|(?:pad|eos|start)(?:ding)?.token)|special tokens?\b|"
+        r"chat.template)",
     ),
     "labels beyond the classes": Rule(
         "label-out-of-range",
-        rf"{CHECK}\b(?:labels?|targets?|class ids?)\b.{{0,40}}"
-        r"(?:(?:in|out of) (?:the )?range|exceed|not in \[|must be <)",
+        rf"{CHECK}\b(?:labels?|targets?|(?:class|category).ids?)\b(?!.*length).{{0,40}}"
+        r"(?:(?:in|out of|possible) (?:the )?range|exceed|not in \[|must be <)",
     ),
     "a reader of tables or chats": Rule(
         "dataset-format", r"^(?:pyarrowlib|pandaserrors|jinja2\w*(?:Undefined|Template)Error)"
@@ -215,26 +266,29 @@ RULES = {
     "a path that is not there": Rule(
         "missing-file",
         rf"^(?:NotA|IsA)DirectoryError|No such file or directory|{CHECK}(?:{PATH}.{{0,120}}(?:{ABSENT}|"
-        rf"not a (?:valid )?(?:file|dir|folder|path))|(?:{NOT_FOUND}|{NOT} open|\bno) (?:\S+ ){{0,3}}\S*{PATH}|"
+        rf"not an? (?:valid |existing )?(?:file|dir|folder|path))|is not a valid (?:file|dir|folder|path)|"
+        rf"(?:{NOT_FOUND}|{NOT} open|\bno) (?:\S+ ){{0,3}}\S*{PATH}|"
         r"\.(?:exists|is_?file|is_?dir)\(|\b(?:image|dataset|weights) not found|Error opening .*System error)",
-    ),
-    "a damaged checkpoint": Rule(
-        "corrupt-checkpoint", r"\b(?:checkpoint|weights?)\b.{0,80}(?:corrupt|damaged|truncated)"
     ),
     "a file that cannot be decoded": Rule(
         "corrupt-sample",
         rf"(?:{NOT}|unable to|failed to|error) (?:read|decod|load)\w* .{{0,200}}"
-        rf"\.{MEDIA}|\.{MEDIA}\b.{{0,30}}(?:corrupt|damaged|is not a \w+ file)",
+        rf"\.{MEDIA}|\.{MEDIA}\b.{{0,30}}(?:corrupt|damaged|is not a \w+ file)|"
+        r"(?:corrupt\w*|damaged|broken|unreadable) (?:image|video|audio|jpe?g|sample)|^\w*(?:Audio|Video)\w*(?:Load|"
+        r"Decod)|"
+        r"read data \(.*failed",
     ),
     "a checkpoint that differs": Rule(
         "checkpoint-mismatch",
         rf"{CHECK}(?:(?<!utils\.)\b(?:checkpoint|state.dict|pretrained weights)\b.{{0,80}}(?:{DIFFERS}|into a model)|"
-        r"(?:missing|unexpected|unused) (?:\w+ )?(?:keys|weights)|(?:keys|weights) (?:are|were) (?:missing|not))",
+        r"(?:missing|unexpected|unused) (?:\w+ )?(?:keys|weights)|(?:keys|weights) (?:are|were) (?:missing|not)|"
+        r"invalid (?:\w+ )?checkpoint|(?:nothing to|cannot|can't|unable to) resume|RNG state)",
     ),
     "a length above a limit": Rule(
         "sequence-too-long",
         rf"{CHECK}(?:(?:length(?! \(\d+\) exceeds dim)|seq_?len|tokens)\b.{{0,60}}"
-        r"(?:exceed|(?:longer|larger|greater) than|too long)|too long for|increas\w+ \W?max_(?:seq_)?len)",
+        r"(?:exceed|(?:longer|larger|greater) than|too long)|too long for|increas\w+ \W?max_(?:seq_)?len|"
+        r"max_tokens must be at least 1)",
     ),
     "a device that cannot": Rule(
         "unsupported-on-device",
@@ -250,15 +304,17 @@ RULES = {
     "another dtype": Rule(
         "dtype-mismatch",
         rf"{CHECK}(?:{EXPECTED}.{{0,60}}{DTYPE}|{DTYPE}.{{0,60}}{EXPECTED}|convert\w* .*type (?:at::|numpy)|"
-        r"the same type as|half precision)",
+        r"the same type as|half precision|unsafe to autocast|handle this data type|"
+        r"only supports? .{0,20}(?:floats|fp16|bf16))",
     ),
     "ranks that do not add up": Rule("invalid-configuration", rf"{CHECK}(?:parallel dims|world.size \W?\d)"),
     "another shape": Rule(
         "shape-mismatch",
         rf"{CHECK}(?:{EXPECTED}.{{0,60}}{SHAPE}|{SHAPE}.{{0,80}}(?:{EXPECTED}|==)|\.size\(\S*\) ==|"
-        rf"\bsizes?\b.{{0,60}}{NOT} match|{NOT} (?:be )?broadcast|"
+        rf"\bsizes?\b.{{0,60}}(?:{NOT} match|differ\b)|same size|at least \dD|{SHAPE}.{{0,80}}{NOT} match|"
+        rf"{NOT} (?:be )?broadcast|"
         rf"(?:tensor|input|image|feature|output)s? (?:has )?(?:wrong size|sizes? {EXPECTED})|"
-        r"inconsistent numbers of|axes don't match)|^\w*EinopsError",
+        r"inconsistent numbers of|axes don't match)|^\w*EinopsError|boolean index did not match",
     ),
     "an assert on sizes": Rule(
         "shape-mismatch", r"^AssertionError: assert\W.*(?:\b[hw] \* [hw]\b|(?:shape|size)\S* (?:[%=]|is ))"
@@ -267,70 +323,69 @@ RULES = {
         "index-out-of-range", r"^IndexError: .*\bind(?:ex|ices)\b.*out of bounds|index k out of range"
     ),
     "a launcher's variable": Rule("rendezvous-failed", r"\b(?-i:(?:LOCAL_)?RANK|WORLD_SIZE|MASTER_(?:ADDR|PORT))\b"),
-    "a checkpoint lacks a key": Rule(
-        "checkpoint-mismatch", r"^KeyError", source=r"(?:checkpoint|ckpt|state_dict)\w*\[(?![^=]*\] = )"
-    ),
     "a key that names a weight": Rule(
         "checkpoint-mismatch", r"^KeyError: .*(?:\.(?:weight|bias|running_\w+|lora_\w+)\b|exp_avg|state_dict)"
     ),
+    "an optimizer's state lacks an entry": Rule("checkpoint-mismatch", r"^KeyError: '", r"[/\\]optim[/\\]"),
     "a state dict taken for a model": Rule(
         "checkpoint-mismatch",
         r"^AttributeError: '(?:collections\.)?(?:Ordered)?dict' .* '(?:eval|train|cuda|state_dict)'",
     ),
     "a choice that is in no table": Rule(
-        "invalid-configuration", r"^KeyError", source=r"\[(?:self\.)?(?:args|cfg|config|opt)\b"
+        "invalid-configuration",
+        r"^KeyError",
+        source=r"\[(?:self\.)?(?:args|cfg|config|opt)\b|globals\(\)\[|^raise KeyError\(key\) from None",
     ),
     "a field that the script reads from a record": Rule(
-        "dataset-format", r"^KeyError", source=r"\b(?:examples?|row|record|item|sample|ann|anno|df|\w*class_?to_\w+)\["
+        "dataset-format",
+        r"^KeyError",
+        source=r"\b(?:examples?|row|record|item|sample|ann|anno|df|\w*(?:class|label|symbol|word)_?(?:to|2)\w+)\[",
     ),
     "a configuration lacks a key": Rule(
-        "invalid-configuration", r"^KeyError", source=r"(?:config|cfg|opt|hyp|environ)\w*\[(?![^=]*\] = )"
+        "invalid-configuration", r"^KeyError: (?!None)", source=r"(?:config|cfg|opt|hyp|environ)\w*\[(?![^=]*\] = )"
     ),
     "a configuration lacks an entry": Rule(
         "invalid-configuration",
         r"^AttributeError: .(?:EasyDict|ConfigDict|CfgNode|DictConfig|AttrDict|Munch|HParams)\b",
     ),
     "a record lacks a field": Rule("dataset-format", rf"^KeyError: .(?:{FIELDS}).$", rf"^$|{IN_LIBRARY}"),
-    "an error inside a compiler": Rule(
-        "compile-failed", r"^KeyError: \('2-|^torch(?:jit|_dynamo|_inductor)|dynamo-optimized"
-    ),
-    "a compiler's own frame": Rule("compile-failed", "", COMPILER_CODE),
     "a tracker's own frame": Rule("tracker-failed", "", r"[/\\](?:wandb|mlflow|tensorboardX?|comet_ml|swanlab)[/\\]"),
-    "an error of the network or a hub": Rule(
-        "download-failed",
-        r"^(?!.*(?:localhost|127\.0\.0\.1))(?:huggingface_?hub|modelscopehub|aiohttp|httpx|ssl|urllib|requests|kaggle)|"
-        r"client has been closed|^FileMetadataError",
-    ),
+    "a server on this machine": Rule(None, r"connect.*(?:localhost|127\.0\.0\.1)"),
     "a name that is not among the choices": Rule(
         "invalid-configuration",
         r"\b(?:unknown|unrecognized|unsupported|invalid|undefined|non-existent) (?:\w+ )?(?:task|model|template|recipe|"
         r"dataset|arch\w*|loss|metric|method|mode|choice|key)\b|"
-        r"(?:is|are) not (?:a )?valid|(?:must|should|has to) be (?:one of|either|in \W)|choose from|"
+        r"(?:is|are) not (?:a )?valid|\w: '[\w.-]+' not in \[|(?:must|should|has to) be (?:one of|either|in \W)|"
+        r"choose from|"
         rf"(?:available|supported|valid) \w+ (?:are|is)|{NOT_FOUND} requested|"
         r"^(?:Value|Assertion|NotImplemented)Error: (?:unknown|unrecognized|unsupported) |^ValueError: .*\W--[a-z]|"
         r"no such option|error locating target|Config \S+ not found|"
         rf"{NOT} (?:in the \S+ registry|registered)|found in \S+ registry|"
         r"(?:template|model|dataset|environment) \S+ does(?: not|n.t) exist",
     ),
-    "a request to set something": Rule(
-        "invalid-configuration",
-        r"(?:please|must|need to|have to) (?:specify|provide|pass)|you (?:passed|specified|set|selected)|"
-        r"(?:must|should) be (?:specified|provided)|mutually exclusive|init_process_group|dist\w*\.is_initialized",
+    "an error while a checkpoint is loaded": Rule(
+        "checkpoint-mismatch", r"^(?:KeyError: (?!None)|AssertionError|IndexError)", LOADING_CODE
+    ),
+}
+
+# For an error whose terms point to no cause.
+LAST_RULES = {
+    "a text file that ends inside a character": Rule(
+        "corrupt-sample", r"^UnicodeDecodeError: .*unexpected end of data"
+    ),
+    "bytes that are not in the expected encoding": Rule("text-encoding", r"^Unicode(?:De|En)codeError"),
+    "an error while a sample is prepared": Rule(
+        "dataset-format", r"^(?:(?:Value|Assertion)Error|Exception)\b|^KeyError: ['\"]", within=SAMPLE_CODE
     ),
     "a demand on an option": Rule(
         "invalid-configuration", rf"^(?!(?:Type|Attribute|Index)Error|KeyError: \S+$)(?=.*{OPTION}).*{DEMANDS}"
     ),
     "a demand on a named value": Rule("invalid-configuration", rf"^ValueError: (?=.*(?:`\w|[a-z]_[a-z])).*{DEMANDS}"),
-    "an assert on the options": Rule("invalid-configuration", r"^AssertionError: assert .*(?:args\.|cfg|config)"),
-    "a parser's or validator's error": Rule(
-        "invalid-configuration",
-        r"^\w*(?:Config\w*|Validation|Argument|Usage|TomlDecode)(?:Error|Exception)|^voluptuous|^draccus|"
-        r"^(?:yaml|omegaconf|hydraerrors(?!Instantiation))|configuration (?:check|error)",
+    "an assert on the options": Rule(
+        "invalid-configuration", r"^AssertionError: assert .*(?:args\.|cfg|config|dist\w*\.is_initialized)"
     ),
-    "a check while loading a checkpoint": Rule("checkpoint-mismatch", r"^(?:Key|Assertion)Error", LOADING_CODE),
-    "a key in the data's code": Rule("dataset-format", r"^KeyError: ['\"]", DATA_CODE),
-    "a check of data": Rule("dataset-format", r"^(?:Value|Assertion)Error: ", rf"{DATA_CODE}|roidb"),
-    "a check of sharded weights": Rule("sharded-parameter", r"^(?:Assertion|Runtime|Key)Error", SHARDING_CODE),
+    "a check of data": Rule("dataset-format", r"^(?:Value|Assertion)Error: |^KeyError: ['\"]", rf"{DATA_CODE}|roidb"),
+    "a key of sharded weights": Rule("sharded-parameter", r"^(?:Runtime|Key)Error", SHARDING_CODE),
     "a library's check of its arguments": Rule(
         "invalid-configuration", r"^(?:Value|Assertion)Error|^NotImplementedError: ", OPTION_CODE, in_library=True
     ),
@@ -341,47 +396,31 @@ RULES = {
         source=r"^raise ",
         in_library=True,
     ),
-    # Last, an error that was raised on purpose is put down to whatever it mentions.
-    "reading a model's file": Rule(
-        "corrupt-checkpoint",
-        r"DecodeError|UnpicklingError|expected value at line|"
-        r"(?:failed|unable) to load (?:the )?(?:checkpoint|weights)\W*$",
-        within=r"^$|serialization\.py|tokenization_|from_pretrained|checkpoint",
-    ),
-    "a text file that ends inside a character": Rule(
-        "corrupt-sample", r"^UnicodeDecodeError: .*unexpected end of data"
-    ),
-    "bytes that are not in the expected encoding": Rule("text-encoding", r"^Unicode(?:De|En)codeError"),
-    "writing a checkpoint": Rule(
-        "unsaveable-state", r"serializ|pickl|global plan", within=r" in _?save|torch[/\\]distributed[/\\]checkpoint"
-    ),
-    "a media file's decoder": Rule("corrupt-sample", rf"{ON_PURPOSE}|^OSError", rf"[/\\](?:{DECODERS})[/\\]"),
-    "mention of sharding": Rule("sharded-parameter", rf"{ON_PURPOSE}.*(?:DTensor|flat_?param|\bunsharded)"),
-    "mention of a checkpoint": Rule(
-        "checkpoint-mismatch", rf"{ON_PURPOSE}.*(?<!utils\.)\b(?:checkpoint|state.dict|optimizer state)\b"
-    ),
-    "mention of a dtype": Rule("dtype-mismatch", rf"{ON_PURPOSE}.*{DTYPE}"),
-    "mention of two devices": Rule("device-mismatch", rf"{ON_PURPOSE}(?=.*\bcpu\b).*\bcuda\b"),
-    "mention of a shape": Rule(
-        "shape-mismatch", rf"{ON_PURPOSE}.*(?:{SHAPE}|torch\.Size|\.size\(|one element|of length \d|_lengths)"
-    ),
-    "mention of the data": Rule(
-        "dataset-format",
-        rf"{ON_PURPOSE}.*\b(?:datasets?|labels?|annotations?|columns?|captions?|SR|populated class)\b",
-    ),
+    "a wait that ran out": Rule("hang", r"^\w*TimeoutError"),
     "a refusal": Rule(
         "invalid-configuration",
-        rf"{ON_PURPOSE}.*(?:{REFUSED}|only (?:support|work|available)|is required|already been initialized)",
+        rf"{ON_PURPOSE}.*(?:{REFUSED}|only (?:support|work|available|be used)|is required|already been initialized|"
+        r"must inherit|(?:please|must|need to|have to) (?:specify|provide|pass)|you (?:passed|specified|set|selected)|"
+        r"(?:must|should) be (?:specified|provided)|\bconfigs?\b|\badapter\b|\benable_\w|please (?:set|use|enable|"
+        r"disable))",
     ),
 }
 
 
 def guess(error: str, frames: Sequence[tuple[str, str]] = (), source: str = "") -> str | None:
     """Return the probable cause of "TypeName: message". `frames` are the files and functions above it."""
-    error = re.sub(r"^\W*(?:E )?|[ `*”]+$", "", " ".join(error[:_MAX_CHARACTERS].split()))
+    error = re.sub(_AROUND_ERROR, "", " ".join(error[:_MAX_CHARACTERS].split()))
     error = re.sub(r"^(\w+Error)\([\"']", r"\1: ", error.replace("what():", "RuntimeError:", 1))  # a repr, or C++
-    error = re.sub(r"^[\w.]+", lambda name: name[0].replace(".", ""), error)  # the type's module joins its name
     if error.rstrip(":") == "AssertionError" and source.startswith("assert"):
         error = f"AssertionError: {source[:_MAX_CHARACTERS]}"  # a bare assert says only what it checked
+    joined = re.sub(r"^[\w.]+", lambda name: name[0].replace(".", ""), error)  # the type's module joins its name
     places = [f"{file} in {function}" for file, function in frames]
-    return next((rule.cause for rule in RULES.values() if rule.fits(error, places, source[:_MAX_CHARACTERS])), None)
+
+    def first_to_fit(rules: dict[str, Rule]) -> Rule | None:
+        return next((rule for rule in rules.values() if rule.fits(joined, places, source[:_MAX_CHARACTERS])), None)
+
+    if rule := first_to_fit(RULES):
+        return rule.cause
+    if not re.match(_ONLY_NAMES, error) and (topic := likeliest_topic(error, places[-_PLACE_FRAMES:])):
+        return topic
+    return rule.cause if (rule := first_to_fit(LAST_RULES)) else None

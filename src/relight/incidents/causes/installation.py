@@ -194,7 +194,7 @@ ROWS = (
                 "Library {lib|}cublas* is not found",
                 "numpy.dtype size changed",
                 "RuntimeError: Numpy is not available",
-                "numpy.core.multiarray failed to import",
+                "numpy.core.{multiarray|umath} failed to import",
                 "xFormers wasn't {build|built} with CUDA support",
                 unless=_OPTIONAL,
             ),
@@ -258,8 +258,15 @@ ROWS = (
                 "name 'str2optimizer",
                 advice="Upgrade bitsandbytes; `python -m bitsandbytes` shows which CUDA library it looks for.",
             ),
-            likely("'_OpNamespace' '*' object has no attribute", note="A package's compiled ops did not load."),
-            likely("{failed to open libnvrtc|Multiple libcudart libraries found|cannot allocate memory in static TLS}"),
+            likely(
+                "'_OpNamespace' '*' object has no attribute",
+                "Ensure that it is registered via torch::class_",
+                note="A package's compiled ops did not load.",
+            ),
+            likely(
+                "{failed to open libnvrtc|Multiple libcudart libraries found|cannot allocate memory in static TLS}",
+                "{No execution plans support the graph|No valid execution plans built|CUFFT_INTERNAL_ERROR}",
+            ),
         ),
         advice=(
             "Install torch and its companion packages together, from one index, and rebuild extensions against it.",

@@ -5,6 +5,7 @@ from relight.incidents.causes.schema import Cause, likely, sure, weak
 
 _STARTING = "init_process_group|rendezvous.py|_create_c10d_store|_create_tcp_store|next_rendezvous|connectFullMesh"
 _COMMUNICATING = "gloo|nccl|c10d|torch/distributed|TCPStore"
+_START_SERVER = "Start the vLLM server first, at that host and port, and see in its output that it stays up."
 _DISCONNECTED = "{Connection reset by peer|Broken pipe|forcibly closed by the remote host}"
 
 ROWS = (
@@ -15,6 +16,7 @@ ROWS = (
             sure(
                 "It looks like your LightningModule has parameters that were not used",
                 "Expected to have finished reduction in the prior iteration",
+                "gradient which is undefined, but still allreduced by DDP reducer",
                 "has parameters that were not used in producing",
                 "{Parameters|Parameter indices} which did not receive grad",
             ),
@@ -48,7 +50,19 @@ ROWS = (
                 "Forward order differs across ranks",
                 "Detected a disagreement on list {length|contents} between rank",
             ),
-            likely("Message truncated : received # bytes instead of", "disagreement between rank# and rank"),
+            likely(
+                "Message truncated : received # bytes instead of",
+                "disagreement between rank# and rank",
+                "All shapes across devices must be valid",
+                overrules=True,
+            ),
+            likely(
+                "{Tried to allocate more than 1EB|Storage size calculation overflowed}",
+                "{UnpicklingError:|EOFError: Ran out of input}",
+                near="in _tensor_to_object|in all_gather_object|in broadcast_object_list|in gather_object",
+                overrules=True,
+                note="A rank took the data of another collective for a pickled object, or for its size.",
+            ),
         ),
         advice=(
             "Every rank must call the same collectives, in the same order and with the same shapes: look for one "
@@ -86,7 +100,7 @@ ROWS = (
                 "use_libuv was requested but PyTorch was buil",
                 "{Bootstrap : no socket|NET/Socket : no} interface found",
                 "Bootstrap Root : {mismatch in|rank # of # ranks has already}",
-                unless="gradio|uvicorn|node:",
+                unless="gradio|uvicorn|node:events|node:net",
             ),
             sure(
                 "Error*{Address already in use|Connection refused|Socket Timeout|Connection timed out|Wait timeout}",
@@ -98,9 +112,11 @@ ROWS = (
             likely(
                 "{socketStartConnect|socketPollConnect|Net :} *Connect to * {failed|returned}",
                 "connect to * returned *, exceeded error retry count",
+                "Proxy Call to rank # failed (Connect)",
                 note="NCCL cannot reach a rank. It may have chosen the wrong interface, or that rank may have died.",
             ),
-            likely("The vLLM server can't be reached at", advice="Start the vLLM server first, at that host and port."),
+            likely("The vLLM server can't be reached at", advice=_START_SERVER),
+            likely("Connection refused", near="vllm_client", raised=True, advice=_START_SERVER),
             likely("errno: 98 - Address already in use", unless="gradio|uvicorn"),
             weak("server socket has failed to bind", unless="ignoring the error", in_warnings=True),
             likely(
@@ -113,6 +129,7 @@ ROWS = (
                 "Tried to launch distributed communication on port",
                 "{Could not find any running Ray instance|Failed to connect to GCS|Unable to connect to GCS}",
                 "{The current node timed out during startup|Failed to register worker * to Raylet}",
+                "failed to get register_center_actor",
             ),
             weak("{ssh: connect to host|ssh: Could not resolve hostname|Host key verification failed}"),
             likely("ZMQError: Address already in use"),

@@ -84,6 +84,9 @@ ROWS = (
                 "Some modules are dispatched on the CPU or the disk",
                 advice="The quantized weights alone do not fit: free the GPU, or use a smaller model or more GPUs.",
             ),
+            likely(
+                "cuda execution failed with error 2", line=r"error 2\b", note="CUDA's error 2 is a failed allocation."
+            ),
             likely("OutOfMemoryError Traceback", note="The notebook's output breaks off before the message."),
             likely(
                 "NVML_SUCCESS == r INTERNAL ASSERT FAILED at ...CUDACachingAllocator",
@@ -119,7 +122,7 @@ ROWS = (
                 "Couldn't allocate shared memory segment",
                 "Couldn't open shared file mapping...error code: <1455>",
                 "failed to extend /dev/shm",
-                "Error while creating shared memory segment",
+                "Error while {creating|attaching to} shared memory segment",
                 "Call to posix_fallocate failed : No space left",
                 "No space left on device: '/dev/shm",
                 unless="out of resource|triton",  # a kernel's shared memory is another thing
@@ -169,7 +172,7 @@ ROWS = (
                 "oom-kill:constraint",
                 "TERM_MEMLIMIT",
                 "PBS: job killed: {mem|vmem}",
-                "due to the node running low on memory",
+                "due to {the node running low on memory|memory pressure (OOM)}",
                 "crashed after using all available RAM",
                 "tried to allocate more memory than is available",
                 unless="static TLS",
@@ -209,7 +212,7 @@ ROWS = (
                 "{can't start new thread|pthread_create failed|libgomp: Thread creation failed}",
                 "fork: {|retry:} Resource temporarily unavailable",
                 "ThreadPoolBuildError...Resource temporarily unavailable",
-                "os.fork() BlockingIOError",
+                "{os.fork() BlockingIOError|RuntimeError: Resource temporarily unavailable}",
                 unless="interpreter shutdown",
                 note="The limit on processes has been reached, or memory is short.",
             ),

@@ -22,7 +22,9 @@ IN_LIBRARY = (
 )
 # These frames only pass a call on, so the one before them made it.
 _RELAYS = (
-    r"torch[/\\](?:nn[/\\](?:modules[/\\]module|parallel)|utils[/\\]_contextlib|amp[/\\]|_dynamo[/\\]eval_frame)|"
+    r"accelerate[/\\](?:utils[/\\]operations|hooks)|fire[/\\]core|"
+    r"torch[/\\](?:nn[/\\](?:modules[/\\](?:module|container)|parallel)|utils[/\\]_contextlib|amp[/\\]|"
+    r"_dynamo[/\\]eval_frame)|"
     r"[/\\](?:dataclasses|contextlib|functools|typing|abc)\.py|^<(?:frozen|string)"
 )
 # For `line`: how a shell begins a complaint. What it says of its own start-up files ends no job.
@@ -49,6 +51,7 @@ class Pattern:
     raised: bool = False  # programs also catch and print it, so it counts fully only as an exception
     raised_in: str = ""  # a regular expression for the file of the innermost frame
     in_warnings: bool = False  # it counts in a warning too
+    overrules: bool = False  # in this setting the message is only a symptom, so what else it matches does not count
     note: str = ""  # what it means, or why it is a guess
     advice: str = ""  # a step for these messages alone, which goes before those of the cause
 

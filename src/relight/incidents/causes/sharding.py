@@ -3,6 +3,7 @@
 from relight.incidents.causes.schema import Cause, likely, sure
 
 _SHARDED = "deepspeed|fsdp|zero3|fully_shard"
+_EMPTY = "One operand is empty, as a weight is under ZeRO-3 until it is gathered."
 _EMPTY_OPERAND = ("The size of tensor a (0) must match", "must match the size of tensor b (0) at")
 
 ROWS = (
@@ -50,7 +51,7 @@ ROWS = (
             likely(
                 *_EMPTY_OPERAND,
                 near=_SHARDED + "|weight.data|param.data",
-                note="One operand is empty, as a weight is under ZeRO-3 until it is gathered.",
+                note=_EMPTY,
             ),
             likely(
                 "{'weight' must be 2-D|weight should have at least three dimensions}",
@@ -68,6 +69,20 @@ ROWS = (
                 "'DTensor' object has no attribute",
                 raised=True,
                 note="Sharded and whole weights have been mixed up.",
+            ),
+            likely(
+                "size mismatch, got ...vec (#)",
+                "Output # of ViewBackward0 is a view and its base or another view of its base has been modified",
+                near="distributed/fsdp|matmul_lora",
+                overrules=True,
+                note="A layer got a view of a flat shard in place of its weight.",
+            ),
+            likely(
+                "{of shape|of size|torch.Size|shapes cannot be multiplied}",
+                line=r"Error: .*(?:(?:weight of (?:shape|size) |torch\.Size\()\[0\]|\b[01]x0\))",
+                near=_SHARDED,
+                overrules=True,
+                note=_EMPTY,
             ),
             sure("index # is out of bounds for dimension 0 with size 0", near="padding_idx].zero_()"),
         ),

@@ -105,6 +105,11 @@ ROWS = (
             likely(*_SAVED_SHAPE, unless="do not match exactly|skip|ignor", advice=_OTHER_MODEL),
             sure("You set `ignore_mismatched_sizes` to `False`", advice=_OTHER_MODEL),
             sure(
+                "must match the {size of tensor b|existing size} ({77|512|514}) at",
+                near="position_embedding|buffered_token_type_ids",
+                advice="A text is longer than the model has positions: tokenize with truncation=True and max_length.",
+            ),
+            sure(
                 "stack expects each tensor to be equal size",
                 "each element in list of batch should be of equal size",
                 "Trying to resize storage that is not resizable",

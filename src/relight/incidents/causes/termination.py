@@ -138,7 +138,7 @@ ROWS = (
                 "Run again with CUDA_LAUNCH_BLOCKING=1, and keep all of standard error.",
             ),
             weak(
-                "{NCCL error|NCCL communicator was aborted|DistBackendError|DistNetworkError|DistStoreError}",
+                "{NCCL error|NCCL communicator was aborted|DistBackendError|DistNetworkError}",
                 "nccl{System|Internal|UnhandledCuda}Error",
                 note="NCCL passes on errors from elsewhere. Run again with NCCL_DEBUG=WARN to see the first one.",
             ),

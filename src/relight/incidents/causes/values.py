@@ -78,7 +78,11 @@ ROWS = (
                 "{indexSelectLargeIndex|indexSelectSmallIndex|vectorized_gather_kernel}...thread: [#",
                 note="The assert is in a kernel that checks indices; its text is missing.",
             ),
-            likely("piece id is out of range", note="A token's id, such as -100, is not in the vocabulary."),
+            likely(
+                "{piece id is out of range|out of range integral type conversion attempted|is out of vocabulary}",
+                raised=True,
+                note="A token's id, such as -100, is not in the vocabulary.",
+            ),
         ),
         advice=(
             "Compare the largest and smallest index with the size of what it indexes.",
@@ -236,8 +240,9 @@ ROWS = (
             likely(
                 "{cost matrix is infeasible|SVD did not converge|autodetected range of [nan}",
                 "failed to converge because the input matrix is ill-conditioned",
+                "{Out of range float values are not JSON compliant|The histogram is empty, please file a bug}",
                 raised=True,
-                note="A solver fails like this on NaN or infinity.",
+                note="That routine fails like this on NaN or infinity.",
             ),
             likely(
                 "AssertionError",

@@ -20,6 +20,8 @@ _WRONG_ARGUMENTS = (
     "missing # required {positional|keyword-only} argument",
     "got multiple values for {|keyword} argument",
 )
+# A library that misses an attribute of these was more likely given the wrong object.
+_PASSED_IN = r"NoneType|str|list|dict|tuple|int|float|bool|Tensor|numpy\.|\w+Output(?:With\w+)?\W|\w*DataParallel\W"
 _LAUNCHERS = "python[\\d.]*|accelerate|torchrun|deepspeed|llamafactory-cli|axolotl|swift|tune|yolo|nnUNetv2_train"
 _LAZY_IMPORT = "because of the following error (look up to see its traceback):"  # it drops the error's type
 _NOT_ON_PATH = "The shell did not find the command: activate its environment in the job's script."
@@ -96,8 +98,7 @@ ROWS = (
             likely(*_WRONG_ARGUMENTS, "incompatible function arguments", raised_in=IN_LIBRARY, note=_CHANGED),
             likely(
                 "has no attribute",
-                line=r"AttributeError: (?:type object |module )?.(?!NoneType|str|list|dict|tuple|int|float|bool|Tensor)"
-                r"[\w.]+. (?:object )?has no attribute",
+                line=rf"AttributeError: (?:type object |module )?.(?!{_PASSED_IN})[\w.]+. (?:object )?has no attr",
                 raised_in=IN_LIBRARY,
                 unless="ds_opt_adam",  # the optimizer's extension was not built
                 note=_CHANGED,
@@ -109,6 +110,11 @@ ROWS = (
                 unless="CUDA version|bf16|Ampere",
             ),
             likely("{too many|not enough} values to unpack", near="unpad_input|= self.self_attn(", note=_CHANGED),
+            likely(
+                "stage3_prefetch_bucket_size Input should be a valid integer, got a number with a fractional",
+                overrules=True,
+                note="An older Transformers turns 'auto' into a fraction, which a newer DeepSpeed refuses.",
+            ),
             likely("'NoneType' is not iterable", near="ALL_PARALLEL_STYLES", note="transformers needs a newer torch."),
             likely("{too many|not enough} values to unpack", near="env.step(|env.reset(", note="Gym's API changed."),
             likely("KeyError:", near="ROPE_INIT_FUNCTIONS[|rope_scaling[", raised=True, note=_CHANGED),
@@ -119,7 +125,7 @@ ROWS = (
                 "Tokenizer class * does not exist or is not currently imported",
                 "Could not import module '*...Are this object's requirements defined correctly",
                 "infer_schema(func): Parameter * has unsupported type",
-                "unsupported operand type(s) for |: 'type' and",
+                "unsupported operand type(s) for |: '{type|types.GenericAlias|torch._C._TensorMeta}' and",
                 "TypeError: 'type' object is not subscriptable",
                 "requires a different Python",
                 "{requires the return_complex parameter|invalid index of a 0-dim tensor}",
