@@ -214,6 +214,15 @@ def test_a_workers_death_does_not_break_into_the_report_of_an_error(project):
     assert project.report()["checkpoint"]["step"] == 5
 
 
+def test_a_refused_checkpoint_is_quoted_without_colours_and_blames_no_batch(project):
+    load = "step == 5 and (torch.save(os.stat('.'), 'odd.pt'), torch.load('odd.pt'))"
+    assert project.relight("run", script(project, in_loop=load)).returncode == 1
+    (incident,) = project.report()["incidents"]
+    assert (incident["cause"], incident["samples"]) == ("weights-only-load", None)
+    assert "Weights only load failed" in incident["summary"]
+    assert incident["summary"].isprintable()
+
+
 def test_a_full_disk_is_said_and_leaves_no_half_checkpoint(project):
     preamble = "import resource; both = os.getpid(), os.getppid()"
     fill_disk = "step == 5 and [resource.prlimit(pid, resource.RLIMIT_FSIZE, (3000, 3000)) for pid in both]"

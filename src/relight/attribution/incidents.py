@@ -15,7 +15,7 @@ from relight.attribution.advice import advice_for, advice_for_nan
 from relight.attribution.ranges import UNBOUNDED, Number, ValidRange
 from relight.attribution.violation import NanOrigin, Violation
 from relight.incidents.advice import Advice, Need
-from relight.incidents.causes.catalogue import cause_named
+from relight.incidents.causes.catalogue import UNRELATED_TO_A_BATCH, cause_named
 from relight.incidents.exceptions import (
     MAX_QUOTED_CHARACTERS,
     incident_of_exception,
@@ -161,7 +161,7 @@ class IncidentBuilder:
                 incident = self._with_parameters(incident, error)
             elif about_size and (short := samples.short_batch(batches)):
                 incident = self._with_samples(replace(incident, advice=[_SHORT_BATCH_ADVICE, *incident.advice]), short)
-            elif site.phase is not None or incident.cause != "exception":
+            elif site.phase is not None or incident.cause not in UNRELATED_TO_A_BATCH:
                 incident = self._with_samples(incident, samples.whole_batches(batches))
         return incident
 

@@ -1,14 +1,10 @@
-"""Turning the bytes of a log or a report into text, and the pattern of a terminal's escape sequences."""
+"""Turning the bytes of a log or a report into text."""
 
 import codecs
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-
-# A control sequence, such as a colour, or a command that sets a title or a link.
-CONTROL_SEQUENCE = r"\[[0-?]{0,30}[A-Za-z@~]"
-ANSI_ESCAPE = rf"\x1b(?:{CONTROL_SEQUENCE}|\][^\x07\x1b\n]{{0,500}}(?:\x07|\x1b\\))"
 
 _NOT_IN_TEXT = "[\0-\x06\x0e-\x1a\x1c-\x1f\ue000-\uf8ff]"  # control characters, and those for private use
 _MAX_CONTROL_SHARE = 0.05

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from relight.incidents.causes.catalogue import recognize
 from relight.incidents.incident import Incident
+from relight.util.ansi import ANSI_ESCAPE
 from relight.util.own_faults import is_own_mistake, own_line
 
 MAX_QUOTED_CHARACTERS = 400
@@ -47,9 +48,9 @@ def is_torchscript_error(error: BaseException) -> bool:
 
 
 def message_of(error: BaseException) -> str:
-    """Return the exception's text, or nothing if its `__str__` fails."""
+    """Return the exception's text without colours, or nothing if its `__str__` fails."""
     with suppress(Exception):
-        return str(error).strip()
+        return re.sub(ANSI_ESCAPE, "", str(error)).strip()
     return ""
 
 

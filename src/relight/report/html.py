@@ -8,13 +8,13 @@ from typing import Any
 
 import jinja2
 
-from relight.diagnose.text import ANSI_ESCAPE
 from relight.incidents.incident import Incident
 from relight.record.metrics import latest_figures
 from relight.report.plot import steps_svgs
 from relight.report.report import Report
 from relight.report.text import gap_lines, incident_line, incident_text, saved_lines, status_line
 from relight.report.trainings import training_lines
+from relight.util.ansi import ANSI_ESCAPE
 from relight.util.files import read_tail
 from relight.util.format import format_bytes
 from relight.util.secrets import known_secrets, scrubbed

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from relight.diagnose.logs.records import json_message
-from relight.diagnose.text import ANSI_ESCAPE, CONTROL_SEQUENCE
+from relight.util.ansi import ANSI_ESCAPE, CONTROL_SEQUENCE
 
 _MAX_LINE_CHARACTERS = 4000
 

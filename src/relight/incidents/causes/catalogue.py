@@ -46,6 +46,11 @@ _SUBJECTS = (
 )
 
 CAUSES = {cause.name: cause for subject in _SUBJECTS for cause in subject.ROWS}
+# Outside a forward or backward pass, the latest batch has nothing to do with these.
+UNRELATED_TO_A_BATCH = {
+    "exception",
+    *(cause.name for subject in (checkpoints, installation, versions, configuration) for cause in subject.ROWS),
+}
 
 
 def cause_named(name: str) -> Cause:

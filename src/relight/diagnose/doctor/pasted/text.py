@@ -5,7 +5,8 @@ import re
 import unicodedata
 
 from relight.diagnose.doctor.facts import UnreadableInput
-from relight.diagnose.text import ANSI_ESCAPE, decode, is_binary
+from relight.diagnose.text import decode, is_binary
+from relight.util.ansi import ANSI_ESCAPE
 
 MAX_REPORT_BYTES = 2 * 2**20
 _CHECKED_CHARACTERS = 4096
