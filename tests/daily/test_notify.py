@@ -1,12 +1,9 @@
 """`--notify`, against a web server on loopback."""
 
-import json
 import os
 import signal
 import socket
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -14,8 +11,8 @@ from relight.incidents.incident import Incident
 from relight.supervisor.notify.rate_limit import PAUSE_S, RateLimit
 from support.commands import RELIGHT, wait_until
 from support.ranks import ON_LOOPBACK, processes_in
+from support.services.webhook import TOKEN, webhook
 
-TOKEN = "t0pic"
 SCRIPT = """
 import os, signal, sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -44,20 +41,8 @@ for step in range(12):
 
 @pytest.fixture
 def server():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.messages, server.url = [], f"json://127.0.0.1:{server.server_port}/{TOKEN}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with webhook() as server:
         yield server
-        server.shutdown()
 
 
 def files_with_the_url(project):

@@ -9,7 +9,8 @@ from relight.record.heartbeat import Heartbeat, StackSample
 from relight.supervisor.watchdog.hang import explain_stall
 from relight.supervisor.watchdog.stacks import stacks_text
 from support.commands import RELIGHT, wait_until
-from support.ranks import events, processes_in, script, wait_for_step
+from support.ranks import processes_in, script, wait_for_step
+from support.services.webhook import webhook
 
 slow = pytest.mark.slow
 
@@ -136,13 +137,22 @@ def test_a_slow_loop_a_download_and_a_compiler_are_no_hang(project):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.fixture
+def server():
+    with webhook() as server:
+        yield server
+
+
 @slow
-def test_without_a_timeout_a_stall_is_reported_and_nothing_is_killed(project):
-    running = project.start([*RELIGHT, "run", "--dir", "run", project.write(ALONE), "once"])
+def test_without_a_timeout_a_stall_is_reported_and_notified_and_nothing_is_killed(project, server):
+    running = project.start([*RELIGHT, "run", "--dir", "run", "--notify", server.url, project.write(ALONE), "once"])
     wait_for_step(project, 8)
     wait_until((project.path / "hung").exists, "it hangs")
     wait_until(lambda: "in wait" in stacks_text(RunFolder(project.path / "run")), "its stack shows where")
-    wait_until(lambda: events(project, "incident"), "the stall is reported")
+    (message,) = wait_until(lambda: server.messages, "the stall is notified")
+    assert (message["type"], message["title"][:14]) == ("warning", "relight: run: ")
+    for part in ("Cause: hang", f"train.py:{project.line_of('Event().wait()')}", "is running"):
+        assert part in message["message"]
     report = project.report("run")
     assert (report["status"], report["incidents"][0]["cause"], report["incidents"][0]["action"]) == (
         "running",
@@ -151,6 +161,7 @@ def test_without_a_timeout_a_stall_is_reported_and_nothing_is_killed(project):
     )
     os.killpg(running.pid, signal.SIGINT)
     assert "--hang-timeout SECONDS" in project.finish(running).stderr
+    assert len(server.messages) == 2  # The second is for the end.
 
 
 def standing(place):
