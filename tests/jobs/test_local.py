@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 import zipfile
@@ -126,15 +127,41 @@ def test_requirements_are_built_once_on_top_of_the_submitters_environment(jobs, 
     assert len(list(project.path.glob("relight-runs/train-*"))) == 2
 
 
+@pytest.mark.parametrize("options", [[], ["--pin-code"]])
+def test_resume_takes_only_an_unfinished_run_of_the_same_job(jobs, project, options):
+    def folder_for(*words):
+        script = jobs.call("submit", "--dry-run", "--gpus=0", *options, *words).stdout
+        return re.search(r"--dir=\S*/(train-\w+)", script)[1]
+
+    words = ["--gpus=0", *options, "--resume", project.write(WAITING), "go"]
+    first = jobs.submit(*words)
+    assert f"train-1 is in use by job {first}" in jobs.call("submit", *words, code=2).stderr
+    jobs.call("cancel", first)
+    assert folder_for("--resume", "train.py", "other") == "train-N"
+    assert folder_for("--resume", "--stage=s3://data/other", "train.py", "go") == "train-N"
+    assert folder_for("train.py", "go") == "train-N"
+    project.write("[tool.relight.run]\nresume = true", "pyproject.toml")
+    (project.path / "go").touch()
+    assert jobs.wait_for_end(jobs.submit("--gpus=0", *options, "train.py", "go"), "finished")["dir"].endswith("train-1")
+    assert folder_for("train.py", "go") == "train-N"
+
+
+def test_a_job_goes_on_with_what_relight_run_has_left(jobs, project):
+    project.relight("run", project.write("raise SystemExit(1)"))
+    submitted = jobs.call("submit", "--gpus=0", "--resume", project.write(""))
+    assert "goes on with this command's unfinished run" in submitted.stderr
+    assert jobs.wait_for_end(submitted.stdout.strip(), "finished")["dir"].endswith("train-1")
+
+
 @pytest.mark.slow
 def test_a_job_with_resume_goes_on_after_a_cancel(jobs, project):
     waiting = "    while step == 9 and not os.path.exists('go'): print('waiting', flush=True); time.sleep(0.1)\n"
     project.write("import time" + HEAD + SHAPES["endless"].replace("    tick()\n", waiting))
-    first = jobs.submit("--snapshot-every=2", "--dir=run", "train.py")
+    first = jobs.submit("--snapshot-every=2", "train.py")
     jobs.wait_for_log(first, "waiting")
     jobs.call("cancel", first)
-    assert "submit the job again, with --resume --dir run" in jobs.call("status", first).stdout
+    assert "submit the job again, with --resume --dir relight-runs/train-1" in jobs.call("status", first).stdout
     (project.path / "go").touch()
-    second = jobs.submit("--resume", "--dir=run", "train.py")
+    second = jobs.submit("--resume", "train.py")
     assert jobs.wait_for_end(second, "finished")["resumes"] == [{"step": 8, "check": "same"}]
     assert project.python("train.py").stdout in jobs.log(second)

@@ -23,6 +23,7 @@ from relight.util.files import display_path
 from relight.util.validate import field_types
 
 _NEVER_A_DEFAULT = ("dir", "dry-run", "mirror")  # Each belongs to one job.
+_NEEDED_AT_SUBMISSION = ("notify", "resume")  # The URL travels with the job, and --resume chooses its folder.
 _RUN_PARAMETERS = [option for option in run.params if not getattr(option, "hidden", False)]
 
 
@@ -49,8 +50,10 @@ class _Submit(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not ctx.resilient_parsing:
             ctx.default_map = read_defaults(self, OF_JOBS, without=_NEVER_A_DEFAULT)
-            # The job reads these when it starts, and a mistake is better found now. The URL has to travel with it.
-            ctx.default_map.setdefault("notify", defaults_of_run().get("notify", ()))
+            # The job reads these when it starts, and a mistake is better found now.
+            for name, value in defaults_of_run().items():
+                if name in _NEEDED_AT_SUBMISSION:
+                    ctx.default_map.setdefault(name, value)
         return super().parse_args(ctx, args)
 
 

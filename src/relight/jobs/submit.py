@@ -22,6 +22,7 @@ from relight.jobs.job import Job, Spec, jobs_of, next_job
 from relight.jobs.provenance import git_state
 from relight.jobs.request import PodOptions, Resources
 from relight.jobs.status import status_of, unrecorded_end
+from relight.jobs.unfinished import unfinished_run_in
 from relight.record.config import Program
 from relight.record.events.reader import read_run_state
 from relight.record.events.writer import EventWriter
@@ -41,6 +42,7 @@ class SubmitOptions:
 
     program: Program
     folder: Path | None = None
+    resume: bool = False
     run_options: Sequence[str] = ()  # those of `relight run`, other than --dir and --nproc
     explicit: Collection[str] = ()  # the options that were given for this job, and are no default of the project's
     on: str = "local"
@@ -70,7 +72,8 @@ class SubmitOptions:
 def dry_run(options: SubmitOptions) -> str:
     """Return the script that `submit` would start."""
     backend, spec, pin = _plan(options)
-    job = next_job(RunFolder((options.folder or _runs(spec) / f"{Path(spec.program.title).stem}-N").absolute()))
+    path = _folder(options, spec, pin) or _runs(spec) / f"{Path(spec.program.title).stem}-N"
+    job = next_job(RunFolder(path.absolute()))
     if why := _why_unreachable(spec, options):
         say(f"relight: warning: {why}")
     spec = _placed(spec, job, pin)
@@ -84,7 +87,7 @@ def submit(options: SubmitOptions) -> Job:
         find_namespace(spec.request.pods)  # Without the cluster or the claim, the paths do not matter.
     if why := _why_unreachable(spec, options):
         raise CommandError(why)
-    path, runs = options.folder, _runs(spec)
+    path, runs = _folder(options, spec, pin), _runs(spec)
     earlier = _resumable_run(path) if path and RunFolder(path).header.exists() else None
     if spec.mirror:
         from relight.s3.mirror import Mirror  # Needs the s3 extra.
@@ -116,6 +119,8 @@ def submit(options: SubmitOptions) -> Job:
         with suppress(OSError):
             os.truncate(run.events, events_size)
         raise CommandError(str(error) if isinstance(error, CommandError) else f"cannot submit: {error}") from error
+    if earlier and not options.folder:
+        say("relight: the job goes on with this command's unfinished run. To start anew, name a new folder with --dir.")
     if spec.request.pods and pin and (unseen := pin.links_outside(spec.request.pods.holds)):
         say(f"relight: warning: the pods will not see what git ignores outside the volume: {listed(unseen)}.")
     if spec.request.pods and options.gpus is None:
@@ -155,6 +160,13 @@ def _runs(spec: Spec) -> Path:
     """Return the folder of numbered runs, which pods see only if it is on their volume."""
     pods = spec.request.pods
     return pods.path / RUNS if pods and not pods.holds(RUNS) else RUNS
+
+
+def _folder(options: SubmitOptions, spec: Spec, pin: Pin | None) -> Path | None:
+    """Return the run's folder, or None if it gets a new numbered one."""
+    if options.folder or not options.resume:
+        return options.folder
+    return unfinished_run_in(_runs(spec), spec, pin)
 
 
 def _why_unreachable(spec: Spec, options: SubmitOptions) -> str | None:

@@ -65,6 +65,11 @@ class Program:
         scripts = (word for word in self.arguments if word.endswith((".py", ".sh")) and not word.startswith("-"))
         return next(scripts, self.name) if self.is_command or is_launcher(self.name) else self.name
 
+    def is_same_command(self, other: "Program") -> bool:
+        """Return whether a run of one can go on as a run of the other. Credentials may differ."""
+        own, others = ((each.identity, each.cwd, each.nproc, each.to_record()["arguments"]) for each in (self, other))
+        return own == others
+
     def checksum(self) -> int | None:
         """Return the CRC-32 of the script's file, or None if it has none."""
         with suppress(OSError), open_to_read(Path(self.identity), _MAX_SCRIPT_BYTES) as file:

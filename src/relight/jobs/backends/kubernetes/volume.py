@@ -10,6 +10,7 @@ from relight.jobs.envs.library_copy import LibraryCopy
 from relight.jobs.envs.python_env import Runtime
 from relight.jobs.job import Job, Spec
 from relight.jobs.request import PodOptions
+from relight.record.config import Program
 from relight.util.errors import explain_os_error
 from relight.util.files import display_path
 
@@ -37,8 +38,11 @@ def in_pods(pods: PodOptions, job: Job, spec: Spec) -> Spec:
     if requirements := spec.runtime.requirements:
         overlay, python = str(job.environment), str(job.environment / "bin/python")
         runtime = dataclasses.replace(runtime, python=python, overlay=overlay, requirements=requirements)
-    cwd = spec.program.cwd if pods.holds(spec.program.cwd or ".") else pods.path
-    return dataclasses.replace(spec, runtime=runtime, program=dataclasses.replace(spec.program, cwd=cwd))
+    return dataclasses.replace(spec, runtime=runtime, program=program_in_pods(pods, spec.program))
+
+
+def program_in_pods(pods: PodOptions, program: Program) -> Program:
+    return program if pods.holds(program.cwd or ".") else dataclasses.replace(program, cwd=pods.path)
 
 
 def library_copy(job: Job, spec: Spec) -> LibraryCopy:
