@@ -10,7 +10,7 @@ import time
 import pytest
 
 from relight.housekeeping.cleaning import carry_out, plan
-from relight.record.checkpoint.manifest import list_checkpoints
+from relight.record.checkpoint.manifest import Checkpoint, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
@@ -121,6 +121,12 @@ class TestOnRealRuns:
         assert ({file.read_text() for file in planted}, tree(outside), link.is_symlink()) == ({"mine"}, before, True)
         left = {each for each in runs.glob("train-*/**/*") if each.is_file() and "99" not in each.parts}
         assert left <= set(planted) or not seed % 2
+
+    def test_a_kept_checkpoint_is_read_only_once(self, runs, monkeypatch):
+        agreed = plan(RunFolder(runs / "train-2"), everything=False)
+        monkeypatch.setattr(Checkpoint, "verify", lambda *_: pytest.fail("it is read again"))
+        size = agreed.size
+        assert carry_out(agreed, everything=False) == size > 0
 
     def test_a_run_that_is_resumed_while_the_user_is_asked_is_left_alone(self, runs):
         agreed = plan(RunFolder(runs / "train-2"), everything=True)

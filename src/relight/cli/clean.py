@@ -9,7 +9,7 @@ import click
 from relight.cli.errors import CliError
 from relight.cli.output import show
 from relight.housekeeping.cleaning import Cleaning, carry_out, plan
-from relight.record.folder import made_folders
+from relight.record.folder import run_folders_in
 from relight.util.errors import RecordError, reason
 from relight.util.files import display_path
 from relight.util.format import counted, format_bytes, listed, printable, table
@@ -68,7 +68,7 @@ def clean(age_s: float | None, everything: bool, dry_run: bool, yes: bool) -> No
 
 def _plans(age_s: float | None, everything: bool) -> list[Cleaning]:
     try:
-        folders = [each for each in made_folders(None) if not age_s or time.time() - each.last_active > age_s]
+        folders = [each for each in run_folders_in(None) if not age_s or time.time() - each.last_active > age_s]
     except RecordError as error:
         raise CliError(str(error)) from error
     cleanings: list[Cleaning] = []
@@ -82,7 +82,7 @@ def _plans(age_s: float | None, everything: bool) -> list[Cleaning]:
 def _row(cleaning: Cleaning) -> list[str]:
     if cleaning.why_untouched:
         what = f"nothing: {cleaning.why_untouched}"
-    elif cleaning.record:
+    elif cleaning.is_of_whole_run:
         others = len(cleaning.foreign_files)
         what = "the whole run"
         what += f", with {counted(len(cleaning.checkpoints), 'checkpoint')}" if cleaning.checkpoints else ""

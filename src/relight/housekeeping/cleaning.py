@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,12 +32,17 @@ class Cleaning:
     status: str = ""
     why_untouched: str | None = None
     checkpoints: list[StoredCheckpoint] = field(default_factory=list)
-    record: list[Path] = field(default_factory=list)  # its other files, if the whole run goes; the header last
+    other_files: list[Path] = field(default_factory=list)  # only if the whole run goes; the header last
     kept_steps: list[int] = field(default_factory=list)
+    verified: list[Checkpoint] = field(default_factory=list)  # the kept ones that need no second check
+
+    @property
+    def is_of_whole_run(self) -> bool:
+        return bool(self.other_files)
 
     @property
     def files(self) -> list[Path]:
-        return [*(file for stored in self.checkpoints for file in stored.own_files), *self.record]
+        return [*(file for stored in self.checkpoints for file in stored.own_files), *self.other_files]
 
     @property
     def size(self) -> int:
@@ -46,11 +52,14 @@ class Cleaning:
     def foreign_files(self) -> list[Path]:
         """What stays of a run that goes as a whole."""
         own = {*self.files, *(stored.path for stored in self.checkpoints)}
-        return sorted(set(files_under(self.folder.path)) - own) if self.record else []
+        return sorted(set(files_under(self.folder.path)) - own) if self.is_of_whole_run else []
 
 
-def plan(folder: RunFolder, *, everything: bool) -> Cleaning:
-    """Return what may go. Unless it is `everything`, a run that may still be needed keeps what it goes on from."""
+def plan(folder: RunFolder, *, everything: bool, verified: Collection[Checkpoint] = ()) -> Cleaning:
+    """Return what may go. Unless it is `everything`, a run that may still be needed keeps what it goes on from.
+
+    The files of the `verified` checkpoints are not read again, which could take minutes.
+    """
     try:
         if folder.path.is_symlink() or folder.forwarding.is_dir():
             return Cleaning(folder=folder, why_untouched="it is kept in a folder of your own")
@@ -60,8 +69,11 @@ def plan(folder: RunFolder, *, everything: bool) -> Cleaning:
             return Cleaning(folder=folder, status=report.status, why_untouched="it is in use")
         stored = [each for training in trainings for each in stored_checkpoints(training)]
         if everything or report.has_ended_well or not any(any(list_checkpoints(each)) for each in trainings):
-            return Cleaning(folder=folder, status=report.status, checkpoints=stored, record=_record(trainings))
-        kept = [each for training in trainings for each in _needed(training)]
+            return Cleaning(
+                folder=folder, status=report.status, checkpoints=stored, other_files=_other_files(trainings)
+            )
+        newest = [each for training in trainings for each in _newest_intact(training, verified)]
+        kept = [*newest, *filter(None, map(before_divergence, trainings))]
     except (RecordError, CommandError, OSError) as error:
         return Cleaning(folder=folder, why_untouched=str(error))
     # Where none is usable, a damaged one may still hold most of the weights.
@@ -69,7 +81,7 @@ def plan(folder: RunFolder, *, everything: bool) -> Cleaning:
     needless = [each for each in stored if each.is_unfinished or each.path.parent in have_one]
     needless = [each for each in needless if each.is_all_own and each.path not in paths]
     steps = sorted({each.step for each in kept})
-    return Cleaning(folder=folder, status=report.status, checkpoints=needless, kept_steps=steps)
+    return Cleaning(folder=folder, status=report.status, checkpoints=needless, kept_steps=steps, verified=newest)
 
 
 def carry_out(agreed: Cleaning, *, everything: bool) -> int:
@@ -79,7 +91,7 @@ def carry_out(agreed: Cleaning, *, everything: bool) -> int:
     """
     folder = agreed.folder
     with locked(folder.start_lock):
-        now = plan(folder, everything=everything)
+        now = plan(folder, everything=everything, verified=agreed.verified)
         if not set(now.files) <= set(agreed.files):
             return 0
         size = now.size
@@ -95,9 +107,9 @@ def _delete(cleaning: Cleaning) -> None:
             discard_folder(stored.path)
         for file in stored.own_files:  # Beside the user's files, or to raise the error that `discard` has met.
             file.unlink(missing_ok=True)
-    for file in cleaning.record:
+    for file in cleaning.other_files:
         file.unlink(missing_ok=True)
-    for name, _, _ in os.walk(cleaning.folder.path, topdown=False) if cleaning.record else ():
+    for name, _, _ in os.walk(cleaning.folder.path, topdown=False) if cleaning.is_of_whole_run else ():
         if re.fullmatch(_OWN_FOLDERS, os.path.relpath(name, cleaning.folder.path)):
             with suppress(OSError):
                 os.rmdir(name)
@@ -125,17 +137,17 @@ def _is_in_use(report: Report, trainings: list[RunFolder]) -> bool:
     return False
 
 
-def _needed(training: RunFolder) -> list[Checkpoint]:
-    """Return the newest checkpoint, the newest to resume from, and the last before a divergence."""
+def _newest_intact(training: RunFolder, verified: Collection[Checkpoint]) -> list[Checkpoint]:
+    """Return the newest intact checkpoint, and the newest to resume from. An only one is kept unread."""
     checkpoints, damaged = list_checkpoints(training)
     if len(checkpoints) + len(damaged) < 2:
         return checkpoints
     needed: list[Checkpoint] = []
     for checkpoint in checkpoints:
         is_wanted = not needed or (checkpoint.has_position and not any(each.has_position for each in needed))
-        if is_wanted and _is_intact(checkpoint):
+        if is_wanted and (checkpoint in verified or _is_intact(checkpoint)):
             needed.append(checkpoint)
-    return [*needed, *filter(None, [before_divergence(training)])]
+    return needed
 
 
 def _is_intact(checkpoint: Checkpoint) -> bool:
@@ -146,7 +158,7 @@ def _is_intact(checkpoint: Checkpoint) -> bool:
     return False
 
 
-def _record(trainings: list[RunFolder]) -> list[Path]:
+def _other_files(trainings: list[RunFolder]) -> list[Path]:
     """Return the files beside the checkpoints, in an order in which a cleaning that was cut short can go on."""
     of_jobs = [file for job in jobs_of(trainings[0]) for file in sorted(job.own_files(), key=job.header.__eq__)]
     return of_jobs + [file for folder in reversed(trainings) for file in (*folder.own_files(), folder.header)]

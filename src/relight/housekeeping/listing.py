@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from relight.record.folder import RunFolder, made_folders
+from relight.record.folder import RunFolder, run_folders_in
 from relight.report.report import Report
 from relight.util.console import GREEN, RED, YELLOW, painted
 from relight.util.errors import RecordError
@@ -33,7 +33,7 @@ class ListedRun:
 
 def listed_runs() -> list[ListedRun]:
     """Return the runs under relight-runs/, newest first. Raises RecordError if that folder cannot be read."""
-    return list(map(_listed, dict.fromkeys(folder.followed() for folder in made_folders(None))))
+    return list(map(_listed, dict.fromkeys(folder.followed() for folder in run_folders_in(None))))
 
 
 def runs_text(runs: list[ListedRun]) -> str:

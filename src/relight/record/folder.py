@@ -169,14 +169,14 @@ def is_private(path: Path) -> bool:
 
 def runs_at(path: Path | None) -> list[RunFolder]:
     """Return the run that `path` names, or the runs in it, newest first. Raises RecordError if there is none."""
-    if not (runs := made_folders(path)):
+    if not (runs := run_folders_in(path)):
         where = path or RUNS
         raise RecordError(f"no run found in {where}: start one with `relight run train.py`, or name its folder")
     return list(dict.fromkeys(run.followed() for run in runs))
 
 
-def made_folders(path: Path | None) -> list[RunFolder]:
-    """Return the folders for `runs_at`, as they were made: a run may have moved on from one. Raises RecordError."""
+def run_folders_in(path: Path | None) -> list[RunFolder]:
+    """Return the run folders at `path`, newest first, without following `moved-to` links. Raises RecordError."""
     where = path or RUNS
     try:
         if RunFolder(where).header.exists():

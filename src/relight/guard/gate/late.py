@@ -77,6 +77,7 @@ class LateCheck:
         self.step, optimizer, flag = step, self.update.optimizer, self._has_failed.float()
         setattr(optimizer, FOUND_INF, flag if self._of_scaler is None else flag + self._of_scaler)
         self._has_set_flag = self._of_scaler is None  # A GradScaler removes it by itself.
+        self._has_scaled_gradients = vars(optimizer).get(_GRAD_SCALE) is not None
         self._groups = [{**group, "params": None} for group in optimizer.param_groups]
         self._schedulers = [(weakref.ref(each), _numbers_of(each)) for each in schedulers]
         results = (each for check in self._checks for each in check.tensors)
@@ -123,7 +124,6 @@ class LateCheck:
 
     def _norm(self, step: int) -> Tensor | float:
         """Return the gradients' norm, for the report's chart. It takes another pass, and so only some steps have it."""
-        self._has_scaled_gradients = vars(self.update.optimizer).get(_GRAD_SCALE) is not None
         if step % _STEPS_PER_NORM == 0:
             with suppress(torch.OutOfMemoryError), torch.no_grad():
                 gradients: Any = [parameter.grad for parameter in self.parameters]

@@ -49,7 +49,7 @@ def _message(report: Report, title: str, incident: Incident | None, kind: Kind) 
     paragraphs = [
         f"{status_line(report)}, on {socket.gethostname()}{f' in {program.cwd}' if program and program.cwd else ''}",
         f"{incident_text(incident, lead.run_state.ranks)}\nCause: {incident.cause}" if incident else "",
-        "\n".join(filter(None, [_saved(report), _way_on(report)])),
+        "\n".join(filter(None, [_saved(report), _how_to_resume(report)])),
         advice_text(incident.advice if incident else []),
     ]
     texts = (f"relight: {title}", "\n\n".join(filter(None, paragraphs)))
@@ -67,7 +67,7 @@ def _saved(report: Report) -> str:
     return "No checkpoint is on disk."
 
 
-def _way_on(report: Report) -> str:
+def _how_to_resume(report: Report) -> str:
     program, root = report.run_state.program, report.folder
     if report.status == "finished" or not program or not resume_points(root) or is_ambiguous(root):
         return ""

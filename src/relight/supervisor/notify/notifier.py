@@ -22,12 +22,12 @@ class Notifier:
     """Sends a message for each warning, rollback and restart, within the rate limit, and one for the end."""
 
     def __init__(self, folder: RunFolder, since: float, urls: Sequence[str]) -> None:
-        self._made, self._urls = folder, urls
+        self._folder, self._urls = folder, urls
         self._events, self._limit = EventFollower(since), RateLimit()
 
     @property
     def _root(self) -> RunFolder:
-        return self._made.followed()
+        return self._folder.followed()
 
     def send_news(self) -> None:
         news = self._events.survived_in(self._root)
