@@ -19,9 +19,10 @@ from relight.microbatch.report import SplitReport
 from relight.microbatch.retry import InitialSplit, LossCache, Retries
 from relight.record.events.writer import EventWriter
 from relight.record.microbatch_hint import read_microbatch_hint
+from relight.state.serialize.sharding import is_distributed
 from relight.torch_utils import compat
 from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
+from relight.torch_utils.modules import distinct, modules_in, parameters_in, parameters_of
 from relight.torch_utils.tree import map_leaves, tensors_of
 
 
@@ -67,7 +68,7 @@ class MicroBatcher:
             or self._loop.models.parameters
             or [weight for model in self._models for weight in parameters_in(model)]
         )
-        return list({id(leaf): leaf for leaf in (*weights, *tensors_of(batch)) if leaf.requires_grad}.values())
+        return distinct([leaf for leaf in (*weights, *tensors_of(batch)) if leaf.requires_grad])
 
     @functools.cached_property
     def _initial(self) -> InitialSplit:
@@ -78,7 +79,7 @@ class MicroBatcher:
         modules = [module for root in models.roots for module in modules_in(root)]
         exchanges = any(isinstance(module, nn.SyncBatchNorm) or is_fully_sharded(module) for module in modules)
         for optimizer in models.optimizers:
-            is_sharded = any(hasattr(parameter, "device_mesh") for parameter in parameters_of(optimizer))
+            is_sharded = any(map(is_distributed, parameters_of(optimizer)))
             if (exchanges or is_sharded) and (groups := consensus.groups_sharing(optimizer, models)):
                 return InitialSplit(count=_max_over_ranks(count, groups), lockstep=True)
         return InitialSplit(count=count)

@@ -11,12 +11,12 @@ from torch import Tensor
 from relight.incidents.incident import Incident
 from relight.loop.tracker import LoopTracker
 from relight.memory.oom.oom_context import is_out_of_memory
-from relight.microbatch import loss_probe
 from relight.microbatch.loss_graph import CompiledLoss
 from relight.microbatch.passes import Passes
 from relight.microbatch.report import SplitReport, batch_norms_in
 from relight.microbatch.size_search import BatchSizeSearch
 from relight.microbatch.slicing import BatchSlicer, CannotSplit
+from relight.microbatch.sum_or_mean import is_a_sum
 from relight.torch_utils import compat
 from relight.torch_utils.tree import tensors_of
 
@@ -34,7 +34,7 @@ class LossCache:
 class InitialSplit:
     """How a rank cuts every batch, before any has failed."""
 
-    count: int = 1  # of micro-batches; more if an earlier attempt ran out of memory
+    count: int = 1  # of micro-batches; more if the rank ran out of memory before a restart
     lockstep: bool = False  # Every pass holds collectives, so all ranks have to make the same passes.
 
 
@@ -50,7 +50,8 @@ class Retries:
         self._versions, self._step = list(map(compat.version, self._tensors)), loop.step
         self._count = 1  # of micro-batches in the present attempt
         self._failure: Incident | None = None  # the first OOM
-        self._is_news = self._collected = False
+        self._is_news = False  # whether that has lowered the limit, of which the user is told
+        self._has_collected_all = False
         self._whole_only: CannotSplit | None = None  # why the batch cannot be cut, while it may yet fit whole
 
     def until_it_fits(self) -> Tensor:
@@ -102,7 +103,7 @@ class Retries:
         microbatches, passes.eager = slicer.split(self._count), cache.eager
         if cache.is_a_sum is None and passes.weight is None:
             batch_norm = bool(batch_norms_in(self._loop))
-            cache.is_a_sum = loss_probe.is_a_sum(passes, slicer, len(microbatches[0]), batch_norm=batch_norm)
+            cache.is_a_sum = is_a_sum(passes, slicer, len(microbatches[0]), batch_norm=batch_norm)
             passes.buffers.restore()
             self._check_untouched()
         return passes.in_microbatches(slicer, microbatches, is_a_sum=bool(cache.is_a_sum) and passes.weight is None)
@@ -135,8 +136,8 @@ class Retries:
         self._passes.gradients.discard()
         self._passes.buffers.restore()
         if self._failure:
-            gc.collect(1 if self._collected else 2)  # A full collection can take a second.
-            self._collected = True
+            gc.collect(1 if self._has_collected_all else 2)  # A full collection can take a second.
+            self._has_collected_all = True
             if compat.allocator_is_ready():
                 torch.accelerator.empty_cache()
 

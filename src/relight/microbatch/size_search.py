@@ -14,7 +14,7 @@ class BatchSizeSearch:
 
     def __init__(self) -> None:
         self._max_elements = math.inf
-        self._before_trial: float | None = None  # the limit to go back to
+        self._before_doubling: float | None = None  # the limit to go back to
         self._largest_fitted = 0.0
         self._patience = _FIRST_PATIENCE
         self._batches_waited = 0
@@ -32,16 +32,20 @@ class BatchSizeSearch:
         """Count a split batch, and after enough of them double the limit. Each time that fails, the wait doubles."""
         self._batches_waited += 1
         if self._batches_waited >= self._patience:
-            self._batches_waited, self._before_trial, self._max_elements = 0, self._max_elements, 2 * self._max_elements
+            self._batches_waited, self._before_doubling, self._max_elements = (
+                0,
+                self._max_elements,
+                2 * self._max_elements,
+            )
 
     def fitted(self, elements: float) -> None:
         self._largest_fitted = max(self._largest_fitted, elements)
-        if self._before_trial is not None:
-            self._before_trial, self._patience = None, _FIRST_PATIENCE
+        if self._before_doubling is not None:
+            self._before_doubling, self._patience = None, _FIRST_PATIENCE
 
     def failed(self, rows: int, elements: float) -> bool:
-        """Note a micro-batch that did not fit. Returns False if it was only a trial of a larger size."""
-        before, self._before_trial, self._batches_waited = self._before_trial, None, 0
+        """Note a micro-batch that did not fit. Returns False if it only failed because the limit had just doubled."""
+        before, self._before_doubling, self._batches_waited = self._before_doubling, None, 0
         if before is not None and before < elements:
             self._max_elements, self._patience = before, min(2 * self._patience, _MAX_PATIENCE)
             return False

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,16 +32,28 @@ class Layer:
     parameters: int  # with its submodules'
 
 
+class Weight(NamedTuple):
+    """The size of one parameter, and whether the step has given it a gradient."""
+
+    elements: int
+    bytes: int
+    is_trained: bool
+
+
 @dataclass
 class Trace:
     """What one fake step has allocated, and the layers that it has called."""
 
     changes: list[int] = field(default_factory=list)  # bytes, as each storage is made or freed
     layers: dict[str, Layer | None] = field(default_factory=dict)  # in the order of their first calls
-    weights: list[tuple[int, int, bool]] = field(default_factory=list)  # elements, bytes, whether it has a gradient
+    weights: list[Weight] = field(default_factory=list)
     buffer_bytes: int = 0
     stand_in_loss: bool = False
     guessed: bool = False  # whether the model asked for a tensor's value
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.elements for weight in self.weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +94,7 @@ class FakeStep:
             if loss is not None and loss.requires_grad:
                 compat.backward_unseen([loss], [torch.ones_like(loss)])
         weights = _sized(model.parameters())
-        trace.weights = [(weight.numel(), weight.nbytes, weight.grad is not None) for weight in weights]
+        trace.weights = [Weight(weight.numel(), weight.nbytes, weight.grad is not None) for weight in weights]
         trace.buffer_bytes = sum(buffer.nbytes for buffer in _sized(model.buffers()))
         tracker.trace = Trace()  # What is freed from here on is no part of the step.
         return trace

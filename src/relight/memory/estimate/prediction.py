@@ -50,8 +50,8 @@ class Prediction:
     def __init__(self, traces: dict[int, Trace], optimizer: OptimizerCost) -> None:
         self._traces = traces
         trace = next(iter(traces.values()))
-        self.parameters = sum(in_blocks(size) for _, size, _ in trace.weights) + trace.buffer_bytes
-        self.gradients = sum(in_blocks(size) for _, size, trained in trace.weights if trained)
+        self.parameters = sum(in_blocks(weight.bytes) for weight in trace.weights) + trace.buffer_bytes
+        self.gradients = sum(in_blocks(weight.bytes) for weight in trace.weights if weight.is_trained)
         self.optimizer_state = optimizer.kept * self.gradients
         self._temporary = optimizer.temporary * self.gradients
 

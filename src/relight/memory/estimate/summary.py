@@ -79,7 +79,7 @@ def summary(
     largest = [*(fitting[card_gib] if card_gib else []), None, None]
     print(text := "\n".join(lines))
     return Summary(
-        parameters=sum(count for count, _, _ in trace.weights),
+        parameters=trace.parameters,
         peak_bytes=predictions[0].peak(rows),
         mixed_peak_bytes=predictions[1].peak(rows) if predictions[1:] else None,
         largest_batch=largest[0],
@@ -113,10 +113,9 @@ def _layer_lines(trace: Trace) -> list[str]:
     for depth in range(max((layer.path.count(".") for layer in layers), default=0), 0, -1):
         if len(lines) > _MAX_LINES:
             lines = _folded([layer for layer in layers if layer.path.count(".") < depth])
-    total = sum(count for count, _, _ in trace.weights)
-    trained = sum(count for count, _, has_gradient in trace.weights if has_gradient)
+    trained = sum(weight.elements for weight in trace.weights if weight.is_trained)
     heading = ("Layer", "Type", "Output", "Parameters")
-    return [*table([heading, *lines], "<<<>"), f"{total:,} parameters, {trained:,} of them trained"]
+    return [*table([heading, *lines], "<<<>"), f"{trace.parameters:,} parameters, {trained:,} of them trained"]
 
 
 def _folded(layers: list[Layer]) -> list[tuple[str, str, str, str]]:

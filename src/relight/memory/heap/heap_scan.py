@@ -19,7 +19,6 @@ from relight.memory.heap.referents import referents_of
 from relight.memory.heap.roots import Scope
 from relight.torch_utils import compat
 from relight.torch_utils.autograd_graph import leaf_of, nodes_from
-from relight.torch_utils.compat import node_number
 from relight.torch_utils.variables import members_of
 
 _MAX_OBJECTS = 400_000
@@ -31,6 +30,7 @@ _ATOMS = frozenset((int, float, complex, str, bytes, bytearray))
 _LARGE_ATOM_BYTES = 4096
 _LARGE_TENSOR_BYTES = 1 << 16
 _MAX_READS = 256
+_MAX_CHAINS = 256  # Each takes a walk through its graph.
 
 
 @dataclass(eq=False, slots=True)
@@ -117,7 +117,7 @@ class HeapScan:
         if earlier:
             self._mark_chains(earlier._graph_ends)
         for owner, start in sorted(self._graphs, key=lambda graph: _order_of_claim(*graph)):
-            self._graph_ends[owner.key] = node_number(start)
+            self._graph_ends[owner.key] = compat.node_number(start)
             self._walk_graph(start, owner)
 
     def add_activations(self, tensors: Iterable[Tensor]) -> None:
@@ -169,7 +169,7 @@ class HeapScan:
 
     def _visit_tensor(self, owner: HeapNode, tensor: Tensor) -> None:
         node = tensor.grad_fn
-        if node is not None and node_number(node) >= self._fresh_from:
+        if node is not None and compat.node_number(node) >= self._fresh_from:
             self._add_activation(tensor)
         else:
             claimed = self._claim(tensor, owner)
@@ -215,7 +215,7 @@ class HeapScan:
             if leaf_of(node) is not None:
                 continue
             saved = compat.tensors_in(compat.saved_by(node), [value for _, value in members_of(node)])
-            if owner is None or node_number(node) >= self._fresh_from:
+            if owner is None or compat.node_number(node) >= self._fresh_from:
                 for tensor in saved:
                     self._add_activation(tensor, is_saved=True)
             else:
@@ -229,14 +229,16 @@ class HeapScan:
         seen: set[Node] = set()
         alive = {number for _, start in self._graphs for number in _numbers_from(start, seen)}
         graphs = [(owner, start, earlier_ends.get(owner.key)) for owner, start in self._graphs]
-        moved = [(owner, start, end) for owner, start, end in graphs if end in alive and end != node_number(start)]
-        for owner, start, end in moved[:_MAX_READS]:
+        moved = [
+            (owner, start, end) for owner, start, end in graphs if end in alive and end != compat.node_number(start)
+        ]
+        for owner, start, end in moved[:_MAX_CHAINS]:
             owner.chains = end in _numbers_from(start, set())
 
 
 def _order_of_claim(owner: HeapNode, start: Node) -> tuple[int, int]:
-    return (0, -node_number(start)) if owner.chains else (1, node_number(start))
+    return (0, -compat.node_number(start)) if owner.chains else (1, compat.node_number(start))
 
 
 def _numbers_from(start: Node, seen: set[Node]) -> Iterable[int]:
-    return map(node_number, islice(nodes_from(start, seen), _MAX_NODES))
+    return map(compat.node_number, islice(nodes_from(start, seen), _MAX_NODES))

@@ -59,5 +59,5 @@ def _pack_only_numbers(saved: Tensor) -> Tensor | None:
 
 def _unpack(packed: Tensor | None) -> Tensor:
     if packed is None:
-        raise RuntimeError("a trial has no backward pass")
+        raise RuntimeError("a probe has no backward pass")
     return packed
