@@ -38,7 +38,8 @@ def take_place(
     """
     root = command.root
     with locked(root.start_lock):
-        whole, key = read_run_state(root), _key(program, rank_info)
+        whole = read_run_state(root)
+        key = _key(command, whole, program, rank_info)
         place = _place_of_group(root, whole, rank_info) if rank_info else None
         if is_new := place is None:
             place = _free_place(root, whole, key, is_own=is_own)
@@ -90,12 +91,18 @@ def latest_trainings(root: RunFolder, whole: RunState | None = None) -> list[Run
 
 def has_had_place(command: Command, program: Program) -> bool:
     """Return whether this program, as one process, has trained under an earlier start of the command."""
-    return _key(program, None) in run_state_if_readable(command.root).trainings.earlier_places.values()
+    whole = run_state_if_readable(command.root)
+    return _key(command, whole, program, None) in whole.trainings.earlier_places.values()
 
 
-def _key(program: Program, rank_info: RankInfo | None) -> str:
-    """Return what tells a training from the command's others. A launcher may add to the arguments of each rank."""
-    return launch_named(repr([program.identity, "ranks" if rank_info else program.to_record()["arguments"]]))
+def _key(command: Command, whole: RunState, program: Program, rank_info: RankInfo | None) -> str:
+    """Return what tells a training from the command's others. In a project that has moved, it keeps its earlier key."""
+    identities = [program.identity]
+    if program.is_script and (script := Path(program.identity)).is_relative_to(command.home):
+        identities += [str(home / script.relative_to(command.home)) for home in whole.trainings.earlier_homes]
+    arguments = "ranks" if rank_info else program.to_record()["arguments"]  # A launcher may add to those of each rank.
+    keys = [launch_named(repr([identity, arguments])) for identity in identities]
+    return next((key for key in keys if key in whole.trainings.earlier_places.values()), keys[0])
 
 
 def _place_of_group(root: RunFolder, whole: RunState, rank_info: RankInfo) -> str | None:

@@ -205,7 +205,7 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
                 script_crc32=event.get("crc32"),
                 started=event["time"],
                 processes=[first],
-                trainings=run_state.trainings.next_start(),
+                trainings=run_state.trainings.next_start(run_state.program.cwd if run_state.program else None),
                 earlier=earlier,
             )
         case "queued":

@@ -38,6 +38,7 @@ class Trainings:
     outcome: Outcome | None = None  # of a followed trainer that is no rank
     places: dict[str, str] = field(default_factory=dict)  # each with its key, in the order in which they began
     earlier_places: dict[str, str] = field(default_factory=dict)  # those of the folder's earlier starts
+    earlier_homes: list[str] = field(default_factory=list)  # the working directories of those starts
     asides: list[Incident] = field(default_factory=list)  # failures of processes that have not trained
     gaps: list[Gap] = field(default_factory=list)
 
@@ -57,8 +58,10 @@ class Trainings:
         """Return whether the training is done by others than the process that this rank's supervisor watches."""
         return self.has_followed and not self.is_own_trainer(rank)
 
-    def next_start(self) -> "Trainings":
-        return Trainings(earlier_places=self.earlier_places | self.places)
+    def next_start(self, home: str | None) -> "Trainings":
+        """Return the state with which the next start begins. `home` is the working directory of this one."""
+        homes = list(dict.fromkeys(filter(None, [*self.earlier_homes, home])))
+        return Trainings(earlier_places=self.earlier_places | self.places, earlier_homes=homes)
 
     def apply(self, event: dict[str, Any]) -> None:
         match event["event"]:
