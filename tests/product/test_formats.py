@@ -1,6 +1,7 @@
 """The run folders and checkpoints in tests/fixtures open whole. Each script there says which of them it has made.
 
-Their paths and host names were replaced by examples, and the files that describe a machine were left out.
+Their paths and host names were replaced by examples, and the files that describe a machine were left out. A fixture of
+a whole project has `runs` for relight-runs, which git ignores, and its links, which are absolute, in links.json.
 """
 
 import json
@@ -41,6 +42,25 @@ def old(project, monkeypatch):
     return copy
 
 
+@pytest.fixture
+def old_project(old, project):
+    """Copies a fixture of a whole project to the working directory, with its paths and links."""
+
+    def placed(text):
+        return text.replace("/example/project", str(project.path))
+
+    def copy(name):
+        shutil.copytree(FIXTURES / f"format-1-{name}", project.path, dirs_exist_ok=True)
+        (project.path / "runs").rename("relight-runs")
+        for file in project.path.rglob("events.jsonl"):
+            file.write_text(placed(file.read_text()))
+        if (links := project.path / "links.json").exists():
+            for link, target in json.loads(placed(links.read_text())).items():
+                (project.path / link).symlink_to(target)
+
+    return copy
+
+
 def found(report):
     return [(each["cause"], each["action"], each["step"]) for each in report["incidents"]]
 
@@ -74,6 +94,36 @@ def test_a_command_with_several_trainings(old, project):
     assert project.relight("bundle", "run", "-o", "all.tar.gz").returncode == 0
     with tarfile.open("all.tar.gz") as bundle:
         assert "all/trainings/3/events.jsonl" in bundle.getnames()
+
+
+def test_a_run_that_has_moved_to_the_folder_that_its_script_names(old_project, project):
+    old_project("moved")
+    report = project.report()
+    assert (report["dir"], found(report)) == ("named", [("index-out-of-range", "stopped", 2)])
+    assert relight.restore(model=(model := nn.Embedding(1, 1))) == model.weight.item() == 2
+    assert "nothing: it is kept in a folder of your own" in project.relight("clean", "--all", "--yes").stdout
+
+
+def test_a_released_place_and_a_gap(old_project, project):
+    old_project("released")
+    report = project.report()
+    assert [(each["dir"], each["status"], each["steps"]) for each in report["trainings"]] == [("named", "failed", 2)]
+    assert report["protection"]["not_covered"] == [
+        {"what": "/example/bin/python3.8", "why": "it is Python 3.8, and relight needs 3.10 or newer"}
+    ]
+
+
+def test_the_stacks_and_the_output_of_ranks_that_hung(old, project):
+    report = Report.of(old("hung")).to_json()
+    assert (found(report), report["exit_code"]) == ([("hang", "stopped", 2)], 124)
+    assert [(each["collective"], each["line"]) for each in report["incidents"][0]["ranks"]] == [
+        ("all_reduce", 14),
+        (None, 13),
+    ]
+    assert project.relight("bundle", "run", "-o", "all.tar.gz").returncode == 0
+    with tarfile.open("all.tar.gz") as bundle:
+        assert bundle.extractfile("all/ranks/1/output.log").read() == b"stuck\n"
+        assert b"time.sleep(600)" in bundle.extractfile("all/ranks/1/stack.txt").read()
 
 
 def test_a_restart_and_a_diagnosis(old):
@@ -134,6 +184,17 @@ def test_a_kubernetes_job(old, project):
     assert [(pod.token, pod.task, pod.exit_code) for pod in files.pods()] == [
         (*files.roster().members, files.task().id, 0)
     ]
+
+
+def test_a_job_with_a_link_to_its_environment_goes_without_that(old_project, project):
+    old_project("requirements")
+    job = find_job("relight-runs/train-1")
+    (shared := job.environment.readlink()).mkdir(parents=True)
+    (shared / "pyvenv.cfg").touch()
+    assert job.spec.runtime.overlay == f"/example/project/{job.environment.relative_to(project.path)}"
+    assert relight.Job("relight-runs/train-1").status()["status"] == "finished"
+    assert project.relight("clean", "--yes").returncode == 0
+    assert (job.run.path.exists(), (shared / "pyvenv.cfg").exists()) == (False, True)
 
 
 def test_a_pinned_job_and_another_in_its_folder(old, project):
