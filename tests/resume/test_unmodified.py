@@ -137,6 +137,7 @@ def test_a_script_that_no_longer_fits_is_refused_and_nothing_is_lost(project):
         result = project.relight("resume")
         assert (result.returncode > 0, result.stdout) == (True, ""), result.stderr
         assert why in result.stderr
+        assert "uncaught exception" not in result.stderr
         assert "relight.restore(dir='relight-runs/train-1/checkpoints/8', model=model)" in result.stderr
         assert sorted(project.path.glob("relight-runs/*/checkpoints/*")) == checkpoints
     project.write(HEAD + SHAPES["mnist"])

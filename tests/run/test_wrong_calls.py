@@ -126,3 +126,8 @@ def test_an_old_torch_runs_unprotected_and_says_so(project):
     result = project.relight("run", project.write("import torch; print('ran')"))
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert "needs Linux and torch 2.9 or newer, and this is torch 1.4.0" in result.stderr
+
+
+def test_only_the_script_of_a_shells_line_names_the_folder(project):
+    project.relight("run", "sh", "-c", "HF_TOKEN=hf_abcdefgh12345678 true train.py")
+    assert [each.name for each in project.path.glob("relight-runs/[!.]*")] == ["train-1"]

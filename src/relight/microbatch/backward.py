@@ -21,7 +21,7 @@ from relight.record.events.writer import EventWriter
 from relight.record.microbatch_hint import read_microbatch_hint
 from relight.state.serialize.sharding import is_distributed
 from relight.torch_utils import compat
-from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
+from relight.torch_utils.distributed import is_fsdp1, own_rank, world_size
 from relight.torch_utils.modules import distinct, modules_in, parameters_in, parameters_of
 from relight.torch_utils.tree import map_leaves, tensors_of
 
@@ -77,7 +77,7 @@ class MicroBatcher:
         models, count = self._loop.models, read_microbatch_hint(self._events.folder, own_rank())
         models.search()
         modules = [module for root in models.roots for module in modules_in(root)]
-        exchanges = any(isinstance(module, nn.SyncBatchNorm) or is_fully_sharded(module) for module in modules)
+        exchanges = any(isinstance(module, nn.SyncBatchNorm) or is_fsdp1(module) for module in modules)
         for optimizer in models.optimizers:
             is_sharded = any(map(is_distributed, parameters_of(optimizer)))
             if (exchanges or is_sharded) and (groups := consensus.groups_sharing(optimizer, models)):

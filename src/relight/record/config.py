@@ -63,7 +63,8 @@ class Program:
     def title(self) -> str:
         """The name for a run folder: a launcher's or a shell's run goes by the script that it is given."""
         scripts = (word for word in self.arguments if word.endswith((".py", ".sh")) and not word.startswith("-"))
-        return next(scripts, self.name) if self.is_command or is_launcher(self.name) else self.name
+        last_words = (script.split()[-1] for script in scripts)  # The rest of a shell's line may hold a credential.
+        return next(last_words, self.name) if self.is_command or is_launcher(self.name) else self.name
 
     def is_same_command(self, other: "Program") -> bool:
         """Return whether a run of one can go on as a run of the other. Credentials may differ."""

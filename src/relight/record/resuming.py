@@ -31,7 +31,7 @@ def unfinished_run_of(program: Program) -> Path | None:
     with suppress(RecordError):
         for folder in runs_at(None):
             run_state = run_state_if_readable(folder.followed())
-            if run_state.program and _command(run_state.program) == _command(program):
+            if run_state.program and run_state.program.is_same_command(program):
                 return None if run_state.outcome == "finished" else folder.followed().path
     return None
 
@@ -139,7 +139,3 @@ def refusal(checkpoint: Checkpoint, why: str) -> str:
         f"cannot resume {display_path(folder.path)}: {why}.\n  Its checkpoints are untouched. To load the weights of "
         f"step {newest.step} in the script: relight.restore(dir={display_path(newest.path)!r}, model=model)"
     )
-
-
-def _command(program: Program) -> tuple[object, ...]:
-    return program.identity, program.cwd, program.nproc, program.to_record()["arguments"]

@@ -89,7 +89,8 @@ class Shutdown:
         if why.error and self._reason and why.error is self._reason.error:
             return ExitReport()
         self._reason, self.outcome = why, "interrupted" if why.interrupted else "failed"
-        if isinstance(why.error, RecordError) and not (training and training.checkpointer.has_trained):
+        is_refusal = isinstance(next(iter(why.causes), None), RecordError)  # It may have been turned into an exit.
+        if is_refusal and not (training and training.checkpointer.has_trained):
             return ExitReport()  # A refusal to start or resume. Its message says all, and there is nothing to save.
         try:
             if training and why.aborted:

@@ -54,7 +54,7 @@ def own_rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
-def is_fully_sharded(module: nn.Module) -> bool:
+def is_fsdp1(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
 
 

@@ -117,3 +117,9 @@ def _named_members(name: str, value: Any) -> list[tuple[str, Any]]:
     if kind in (list, tuple):
         return [(f"{name}_{index}", item) for index, item in pairs]
     return [(name if key == "module" else key, member) for key, member in pairs if isinstance(key, str)]
+
+
+def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
+    """Return the descriptors of what the class and its bases have in `__slots__`, by name."""
+    owners = (names for names in map(vars, type.__getattribute__(kind, "__mro__")) if "__slots__" in names)
+    return {name: each for names in owners for name, each in names.items() if type(each) is types.MemberDescriptorType}

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from relight.loop.engine_optimizer import EngineOptimizer
 from relight.loop.models import ModelRegistry
 from relight.torch_utils import deepspeed_compat, dist_compat
-from relight.torch_utils.distributed import is_fully_sharded, own_rank, world_size
+from relight.torch_utils.distributed import is_fsdp1, own_rank, world_size
 from relight.torch_utils.modules import modules_in, parameters_in, parameters_of
 from relight.util.console import say
 from relight.util.gaps import note_gap
@@ -48,7 +48,7 @@ def groups_sharing(
         if not updated.isdisjoint(map(id, parameters_in(parallel))):
             # Under Join, a rank that is out of data takes no more steps and would never answer.
             return [] if dist_compat.may_leave_early(parallel) else [parallel.process_group]
-    for module in filter(is_fully_sharded, _all_modules(models)):
+    for module in filter(is_fsdp1, _all_modules(models)):
         if not updated.isdisjoint(map(id, parameters_in(module))):
             return [cast(Any, module).process_group]
     return []

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from relight.loop.engine_optimizer import EngineOptimizer
 from relight.torch_utils import deepspeed_compat, dist_compat
-from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
+from relight.torch_utils.distributed import FSDP1, is_fsdp1, is_zero_redundancy
 from relight.torch_utils.modules import modules_in, one_of_each_class, parameters_in, parameters_of, stand_in_for
 
 _NO_ENGINE = "it is sharded by DeepSpeed ZeRO, through no engine that relight knows"
@@ -22,7 +22,7 @@ def refusals(objects: Sequence[object]) -> dict[int, str]:
     models, scheme = [obj for obj in objects if isinstance(obj, nn.Module)], None
     for model in models:
         weights = parameters_in(model) if deepspeed_compat.engine_class() else []
-        if any(map(is_fully_sharded, one_of_each_class(modules_in(model)))):
+        if any(map(is_fsdp1, one_of_each_class(modules_in(model)))):
             scheme = refused[id(model)] = FSDP1
         elif not all(map(deepspeed_compat.is_in_memory, filter(deepspeed_compat.is_partitioned, weights))):
             scheme = refused[id(model)] = _OUT_OF_REACH

@@ -17,7 +17,7 @@ from relight.state.serialize.pretrained import exports_of
 from relight.state.serialize.quantized import load_quant_states
 from relight.state.serialize.rng import generator_state, is_generator, set_generator_state
 from relight.torch_utils import module_compat
-from relight.torch_utils.distributed import FSDP1, is_fully_sharded, is_zero_redundancy
+from relight.torch_utils.distributed import FSDP1, is_fsdp1, is_zero_redundancy
 from relight.torch_utils.modules import (
     can_refill,
     joined,
@@ -92,7 +92,7 @@ def state_of(obj: Any, *, plain: bool = False) -> Any:
 def _model_state(model: nn.Module, *, plain: bool) -> tuple[Any, dict[str, str]]:
     """Return the model's state under its own keys, and if parts of it are wrapped, the key that each is saved under."""
     modules = one_of_each_class(modules_in(model))
-    if any(map(is_fully_sharded, modules)):  # Its state_dict() waits for every other rank.
+    if any(map(is_fsdp1, modules)):  # Its state_dict() waits for every other rank.
         raise RecordError(FSDP1)
     if zero.has_partitioned_weights(model):  # Only the parameters themselves lead to their partitions.
         state = plain_state(model, keep_vars=True)

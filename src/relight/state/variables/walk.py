@@ -32,7 +32,7 @@ from relight.torch_utils.modules import (
     unwrap_optimizer,
     wrapped_attribute,
 )
-from relight.torch_utils.variables import namespace_of, variables_of
+from relight.torch_utils.variables import namespace_of, slots_of, variables_of
 
 Path = tuple[Any, ...]  # a scope's name, a variable's, and then attributes' names and items' keys as tuples of one
 _OTHERS = "<others>"
@@ -105,7 +105,7 @@ class Scopes:
         if len(path) > 2 and type(last) is tuple:
             self.get(path[:-1])[last[0]] = value
         elif len(path) > 2:
-            if slot := _slots(type(owner := self.get(path[:-1]))).get(last):
+            if slot := slots_of(type(owner := self.get(path[:-1]))).get(last):
                 slot.__set__(owner, value)
             else:
                 object.__getattribute__(owner, "__dict__")[last] = value
@@ -251,7 +251,7 @@ def _members(obj: Any) -> Iterator[tuple[Hashable, Any]]:
 def _attributes(obj: Any) -> dict[str, Any]:
     """Return the attributes, those in slots and the script's own layers too, without running the object's code."""
     found = dict.copy(namespace_of(obj))
-    for name, slot in _slots(type(obj)).items():
+    for name, slot in slots_of(type(obj)).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(obj)
     modules = one_of_each_class(modules_in(obj)[1:]) if issubclass(type(obj), nn.Module) and is_built(obj) else []
@@ -282,16 +282,11 @@ def _is_scripts(kind: type) -> bool:
     return is_script_file(getattr(module, "__file__", None) or "<unknown>")
 
 
-def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
-    owners = (names for names in map(vars, type.__getattribute__(kind, "__mro__")) if "__slots__" in names)
-    return {name: each for names in owners for name, each in names.items() if type(each) is types.MemberDescriptorType}
-
-
 def _hides_state(obj: object) -> bool:
     """Return whether the object may well have a state that the training depends on, and that cannot be read."""
     kind = type(obj)
     is_stream = hasattr(kind, "__next__") and _package_of(kind) != "torch" and not hasattr(kind, "write")
-    is_native = _package_of(kind) not in _NOT_ENTERED and not (kind.__dictoffset__ or _slots(kind))
+    is_native = _package_of(kind) not in _NOT_ENTERED and not (kind.__dictoffset__ or slots_of(kind))
     return (
         is_stream or is_native or kind.__name__ in ("BufferedReader", "Popen", "socket", "Connection", "SystemRandom")
     )
