@@ -32,11 +32,8 @@ class BatchSizeSearch:
         """Count a split batch, and after enough of them double the limit. Each time that fails, the wait doubles."""
         self._batches_waited += 1
         if self._batches_waited >= self._patience:
-            self._batches_waited, self._before_doubling, self._max_elements = (
-                0,
-                self._max_elements,
-                2 * self._max_elements,
-            )
+            self._batches_waited, self._before_doubling = 0, self._max_elements
+            self._max_elements *= 2
 
     def fitted(self, elements: float) -> None:
         self._largest_fitted = max(self._largest_fitted, elements)
