@@ -56,6 +56,7 @@ def old_project(old, project):
             file.write_text(placed(file.read_text()))
         if (links := project.path / "links.json").exists():
             for link, target in json.loads(placed(links.read_text())).items():
+                (project.path / link).parent.mkdir(exist_ok=True)
                 (project.path / link).symlink_to(target)
 
     return copy
@@ -102,6 +103,12 @@ def test_a_run_that_has_moved_to_the_folder_that_its_script_names(old_project, p
     assert (report["dir"], found(report)) == ("named", [("index-out-of-range", "stopped", 2)])
     assert relight.restore(model=(model := nn.Embedding(1, 1))) == model.weight.item() == 2
     assert "nothing: it is kept in a folder of your own" in project.relight("clean", "--all", "--yes").stdout
+
+
+def test_a_checkpoint_that_is_a_link_because_the_disk_was_full(old_project, project):
+    old_project("full-disk")
+    assert project.report()["checkpoint"]["step"] == 2
+    assert relight.restore(model=(model := nn.Embedding(1, 1))) == model.weight.item() == 2
 
 
 def test_a_released_place_and_a_gap(old_project, project):
