@@ -7,8 +7,8 @@ import pytest
 
 from relight.diagnose.logs.explain import explain_text
 from relight.incidents.causes.catalogue import CAUSES, all_phrases, cause_of_error, recognize
-from relight.incidents.causes.guesses import LAST_RULES, RULES, Rule
 from relight.incidents.causes.phrases import normalize, phrases_of
+from relight.incidents.causes.rules import BROAD_RULES, RULES, Rule
 from relight.incidents.causes.schema import Confidence
 from relight.incidents.causes.topics import TOPICS
 from support.logs import GUESSES, MESSAGES, PLAIN_BUGS, PROGRESS, TERMS, WORDINGS, traceback
@@ -53,9 +53,9 @@ def test_a_wording_is_found_where_it_counts(case):
     assert (found.cause, found.certain) == (cause, certain)
 
 
-@pytest.mark.parametrize("name", [*RULES, *LAST_RULES])
+@pytest.mark.parametrize("name", [*RULES, *BROAD_RULES])
 def test_each_rule_is_needed_and_only_guesses(name, monkeypatch):
-    rules = RULES if name in RULES else LAST_RULES
+    rules = RULES if name in RULES else BROAD_RULES
     cause = rules[name].cause or "exception"
     found = explain_text(GUESSES[name])
     assert (found.cause, found.certain) == (cause, False)
