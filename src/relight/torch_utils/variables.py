@@ -7,6 +7,7 @@ import sys
 import traceback
 import types
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -123,3 +124,12 @@ def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
     """Return the descriptors of what the class and its bases have in `__slots__`, by name."""
     owners = (names for names in map(vars, type.__getattribute__(kind, "__mro__")) if "__slots__" in names)
     return {name: each for names in owners for name, each in names.items() if type(each) is types.MemberDescriptorType}
+
+
+def slot_values(obj: object) -> dict[str, Any]:
+    """Return the attributes that the object has in `__slots__`, less those that are not set."""
+    found = {}
+    for name, slot in slots_of(type(obj)).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(obj)
+    return found

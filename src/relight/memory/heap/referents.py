@@ -13,7 +13,7 @@ from torch import nn
 
 from relight.torch_utils import module_compat
 from relight.torch_utils.callsite import is_script_file
-from relight.torch_utils.variables import members_of, namespace_of, slots_of, variables_of
+from relight.torch_utils.variables import members_of, namespace_of, slot_values, variables_of
 
 Referent = tuple[str, object]
 
@@ -108,10 +108,7 @@ def _room_in_cache(obj: Any) -> float | None:
 
 def _attributes(obj: object) -> list[Referent]:
     """Return the attributes, with those in slots, and with a module's parameters, buffers and children."""
-    attributes = dict(members_of(obj))
-    for name, slot in slots_of(type(obj)).items():
-        with contextlib.suppress(AttributeError):
-            attributes[name] = slot.__get__(obj)
+    attributes = dict(members_of(obj)) | slot_values(obj)
     if issubclass(type(obj), nn.Module):
         for registry in module_compat.MODULE_REGISTRIES:
             attributes.update(attributes.pop(registry, {}).items())

@@ -32,7 +32,7 @@ from relight.torch_utils.modules import (
     unwrap_optimizer,
     wrapped_attribute,
 )
-from relight.torch_utils.variables import namespace_of, slots_of, variables_of
+from relight.torch_utils.variables import namespace_of, slot_values, slots_of, variables_of
 
 Path = tuple[Any, ...]  # a scope's name, a variable's, and then attributes' names and items' keys as tuples of one
 _OTHERS = "<others>"
@@ -250,10 +250,7 @@ def _members(obj: Any) -> Iterator[tuple[Hashable, Any]]:
 
 def _attributes(obj: Any) -> dict[str, Any]:
     """Return the attributes, those in slots and the script's own layers too, without running the object's code."""
-    found = dict.copy(namespace_of(obj))
-    for name, slot in slots_of(type(obj)).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(obj)
+    found = dict.copy(namespace_of(obj)) | slot_values(obj)
     modules = one_of_each_class(modules_in(obj)[1:]) if issubclass(type(obj), nn.Module) and is_built(obj) else []
     if any(_is_scripts(type(module)) for module in modules):
         found |= {name: inner for name, inner in named_modules_in(obj) if name and _is_scripts(type(inner))}
