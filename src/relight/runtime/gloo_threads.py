@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_NAME = b"pt_gloo_runloop"
+_RUNNING = b"(pt_gloo_runloop) R "  # the name and the state in a thread's `stat` file
 _LIMIT_S = 5.0
 _POLL_S = 0.001
 
@@ -23,5 +23,5 @@ def wait_for_gloo_threads() -> None:
 
 def _is_busy(task: Path) -> bool:
     with suppress(OSError):  # The thread has ended.
-        return b"(%b) R " % _NAME in (task / "stat").read_bytes()
+        return _RUNNING in (task / "stat").read_bytes()
     return False

@@ -105,7 +105,7 @@ class TorchHooks(LoopListener):
         original(*args, **kwargs)
         if distributed.rank_and_size():
             self._on_rank()
-        else:  # The group is being destroyed, and would wait for its threads with the GIL held.
+        else:  # As after `destroy_process_group`: freeing the group waits for its threads, with the GIL held.
             wait_for_gloo_threads()
 
     def _around_request(self, original: Function, iterator: LoaderIterator, /) -> Any:
