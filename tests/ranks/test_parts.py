@@ -63,7 +63,9 @@ def test_shards_cut_along_any_axes_make_the_whole(kind, cuts, tmp_path):
     if kind == "model":
         found = load_file(checkpoint.file("model"))
     else:  # through torch.distributed.checkpoint's reader
-        found = read_shards(checkpoint.path / "shards/model", tmp_path / "none", {"w": [5, 7, 3]}, Templates(None, {}))
+        found = read_shards(
+            checkpoint.path / "shards/model", tmp_path / "none", {"w": [5, 7, 3]}, Templates(None, {}, {})
+        )
     assert found["w"].equal(whole)
 
 

@@ -11,17 +11,11 @@ from safetensors.torch import load_file
 
 from support.commands import RELIGHT, Project, wait_until
 from support.private import saving_every
-from support.ranks import ON_LOOPBACK, TORCHRUN, digests, events, processes_in, script, wait_for_step
+from support.ranks import ON_LOOPBACK, TORCHRUN, digests, events, processes_in, script, undisturbed, wait_for_step
 
 pytestmark = pytest.mark.slow
 
 KILLS = (8, 4, 8) if "FAULTS" in os.environ else (2, 1, 2)  # `make campaign` makes it 20 restarts.
-
-
-def undisturbed(project, ranks, **options):
-    """Under plain torchrun, with no relight."""
-    name = project.write(script(resumable=False, **options), "plain.py")
-    return digests(project.call([*TORCHRUN, f"--nproc-per-node={ranks}", name], env=ON_LOOPBACK))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,9 @@ import relight
 from relight.record.checkpoint.manifest import list_checkpoints
 from relight.record.folder import RunFolder
 from support import zero
-from support.commands import Project
+from support.commands import RELIGHT, Project, wait_until
+from support.ranks import events
+from support.slots import slow_disk
 from support.zero import ends, variables
 
 pytestmark = pytest.mark.slow
@@ -86,13 +88,18 @@ def test_after_a_death_the_weights_are_whole_and_only_as_many_ranks_resume(proje
     assert (report["incidents"][0]["cause"], report["notes"]) == ("killed", [])
 
 
-def test_a_run_restarts_bit_for_bit(project, undisturbed):
+def test_a_run_restarts_from_memory_bit_for_bit(project, undisturbed):
     project.write(zero.DIRECT)
-    result = project.relight(
-        "run", "--resume", "--snapshot-every=5", "train.py", "Run", env=variables(LAYOUTS=LAYOUTS, KILL_AT=7)
-    )
+    (project.path / "hold").touch()
+    command = [*RELIGHT, "run", "--resume", "--snapshot-every=5", "train.py", "Run"]
+    running = project.start(command, env=variables(LAYOUTS=LAYOUTS, KILL_AT=7))
+    wait_until((project.path / "struck").exists, "a rank is about to die")
+    with slow_disk([event["process"]["pid"] for event in events(project, "training")]):
+        (project.path / "hold").unlink()
+        wait_until(lambda: events(project, "resume") or running.poll() is not None, "the new ranks have their state")
+    result = project.finish(running)
     assert (result.returncode, ends(project)) == (0, undisturbed[0]), result.stderr
-    assert "resuming from step 5" in result.stderr
+    assert "resuming from step 5 of the snapshot in memory" in result.stderr
     assert "not exact" not in result.stderr
     assert [cause for cause, *_ in incidents(project)] == ["killed"]
 

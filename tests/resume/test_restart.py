@@ -1,7 +1,5 @@
 """The supervisor: what it saves, when it restarts, and what it leaves behind."""
 
-import contextlib
-import fcntl
 import os
 import random
 import shutil
@@ -9,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -21,6 +18,7 @@ from relight.record.folder import RunFolder
 from support.commands import CHECKOUT, RELIGHT, confined, is_gone, wait_until
 from support.private import saving_every
 from support.protected import assert_same
+from support.slots import slow_disk
 
 pytestmark = pytest.mark.slow
 
@@ -154,31 +152,22 @@ def test_a_killed_writer_is_replaced(project):
 
 @pytest.mark.parametrize(("has_run", "options"), [(True, []), (True, ["--resume"]), (False, ["--resume"])])
 def test_a_restart_does_not_wait_for_the_disk(has_run, options, project):
-    """The test holds the slots' locks, as a writer does for as long as a slow disk takes."""
     pause = "once(f'at {step}') and [time.sleep(0.01) for _ in iter(lambda: os.path.exists('unlocked'), True)]"
     script(project, f"step in (5, 9) and {pause}", has_run, ballast=100_000, options=", dir='run'")
     folder = [] if has_run else ["--dir", "run"]
     process = project.start([*RELIGHT, "run", *options, *folder, "--snapshot-every", "4", "train.py"])
     wait_until((project.path / "at 5").exists, "it is in step 5")
     trainer, writer = (psutil.Process(each.pid) for each in (history(project).processes[-1], history(project).writer))
-    slots = {link.stat().st_ino: link for link in Path(f"/proc/{trainer.pid}/fd").iterdir() if is_slot(link)}
-    with contextlib.ExitStack() as locks:
-        for link in slots.values():
-            fcntl.lockf(locks.enter_context(link.open("r+b")), fcntl.LOCK_EX)
+    with slow_disk([trainer.pid]):
         trainer.kill()
         wait_until((project.path / "at 9").exists, "the next trainer trains")
-        assert (len(slots), is_gone(writer), list(project.path.glob("run/checkpoints/*"))) == (2, False, [])
+        assert (is_gone(writer), list(project.path.glob("run/checkpoints/*"))) == (False, [])
     wait_until(lambda: is_gone(writer), "the first writer is done")
     assert [each.name for each in project.path.glob("run/checkpoints/*")] == ["4"]
     (project.path / "unlocked").touch()
     result = project.finish(process)
     assert (result.returncode, "step 4 of the snapshot in memory" in result.stderr) == (0, True), result.stderr
     assert_ends_as_plain(project)
-
-
-def is_slot(link):
-    with contextlib.suppress(OSError):
-        return os.readlink(link).startswith("/memfd:relight-slot ")
 
 
 @pytest.mark.parametrize("abort", [False, True], ids=["illegal access", "abort on free"])

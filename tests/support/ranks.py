@@ -78,6 +78,12 @@ def digests(result):
     return {rank: tuple(rest) for rank, *rest in map(str.split, result.stdout.splitlines())}
 
 
+def undisturbed(project, ranks, **options):
+    """The digests under plain torchrun, with no relight. gloo's threads may abort a Python that ends in good order."""
+    name = project.write(script(resumable=False, **options) + "    os._exit(0)\n", "plain.py")
+    return digests(project.call([*TORCHRUN, f"--nproc-per-node={ranks}", name], env=ON_LOOPBACK))
+
+
 def events(project, kind):
     paths = [*project.path.glob("*/events.jsonl"), *project.path.glob("relight-runs/*/events.jsonl")]
     lines = (line for path in paths for line in path.read_text().splitlines(True))

@@ -10,7 +10,7 @@ from support.services import free_port, unavailable
 DEEPSPEED = CHECKOUT / "build" / "deepspeed"
 
 HEAD = """
-import gc, hashlib, json, os, sys
+import gc, hashlib, json, os, sys, time
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,6 +21,8 @@ def setting(name, default=-1):
 def die_once(step):
     if (step, dist.get_rank()) == (setting("KILL_AT"), 1) and not os.path.exists("struck"):
         open("struck", "w").close()
+        while os.path.exists("hold"):
+            time.sleep(0.01)
         os.kill(os.getpid(), 9)
 
 def digest(tensors):

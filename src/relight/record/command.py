@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from relight.record.checkpoint.manifest import Checkpoint
 from relight.record.config import RunConfig
+from relight.record.events.writer import Role
 from relight.record.folder import RunFolder
 from relight.record.policy import DivergencePolicy, Policy
 from relight.record.rank_info import RankInfo
@@ -36,6 +37,7 @@ class Command:
     supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
     on_divergence: DivergencePolicy = "warn"
     resumes: bool = False
+    may_restart: bool = False
     home: str = ""  # the working directory, to which the paths of the saved loops are relative
 
     @property
@@ -45,6 +47,10 @@ class Command:
     @property
     def is_supervised(self) -> bool:
         return self.supervisor is not None and self.supervisor.may_be_alive()
+
+    def restarter_of(self, role: Role) -> ProcessId | None:
+        """Return the supervisor, if it restarts a trainer of this role that is killed."""
+        return self.supervisor if self.may_restart and (self.resumes or role is Role.OWN) else None
 
     @classmethod
     def of(cls, config: RunConfig) -> "Command":
@@ -59,6 +65,7 @@ class Command:
             hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
             rank_info=config.rank_info,
             resumes=config.resumes,
+            may_restart=config.may_restart,
             home=config.program.cwd or "",
             supervisor=ProcessId.current() if has_last_word else None,
         )

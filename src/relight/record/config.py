@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +102,7 @@ class RunConfig:
     reports_itself: bool = True  # False where one supervisor speaks for all ranks
     restarted: bool = False
     resumes: bool = False  # whether a script without a `Run` goes on from the folder's checkpoint
+    may_restart: bool = field(default=False, compare=False)  # whether a supervisor has restarts left
     replay_of: str | None = None  # the run folder whose failure is to be replayed
     replay_batch: bool = True  # False: train up to the step, although its batch was recorded
 

@@ -40,7 +40,7 @@ def join_group(folder: RunFolder, run_state: RunState, rank_info: RankInfo, *, s
     """Record this rank, and the start of its attempt if it is the first to come. The caller keeps other ranks out."""
     is_restart = run_state.group is not None and run_state.group.attempt < rank_info.attempt
     if is_restart:
-        wait_for_writers(folder, run_state)
+        wait_for_writers(folder)
         remove_unfinished(folder)
         EventWriter(folder).restarted(None)
     if is_restart or not run_state.group:

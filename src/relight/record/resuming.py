@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, entries_of_snapshot, list_checkpoints
+from relight.record.checkpoint.handover import UnwrittenCheckpoint, handed_over
+from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder, runs_at
@@ -46,22 +47,21 @@ def left_in_memory(memory: "SharedMemory", folder: RunFolder) -> Checkpoint | No
 
     A restart loads it from its slot, and so need not wait for its files. A rank's has only a part of the state.
     """
-    if (slot := memory.newest_unlocked()) is None or "part" in (snapshot := slot.manifest()):
+    if (slot := memory.newest_unlocked()) is None or "part" in slot.manifest():
         return None
-    saved = Checkpoint(
-        path=folder.checkpoints / str(snapshot["step"]),
-        entries=entries_of_snapshot(snapshot),
-        process=ProcessId(**snapshot["process"]),
-        origin="snapshot",
-        **{name: snapshot[name] for name in ("step", "exact", "created", "notes")},
-    )
+    saved = UnwrittenCheckpoint.of([slot], folder)
     return saved if saved.has_position and not saved.process.is_same(ProcessId.current()) else None
 
 
 def resume_point(folder: RunFolder, in_memory: Checkpoint | None = None) -> Checkpoint | None:
-    """Return the newest state of one training from which a script can go on: a checkpoint, or that `in_memory`."""
-    points = (saved for saved in (*list_checkpoints(folder)[0], in_memory) if saved and saved.has_position)
+    """Return the newest state of one training from which a script can go on: on disk, handed over, or `in_memory`."""
+    points = (saved for saved in (*_states_in(folder), in_memory) if saved and saved.has_position)
     return max(points, key=lambda saved: saved.created, default=None)
+
+
+def _states_in(folder: RunFolder) -> list[Checkpoint]:
+    unwritten = handed_over(folder)  # First: if its writers end meanwhile, it is on disk.
+    return [*list_checkpoints(folder)[0], *filter(None, [unwritten])]
 
 
 def resume_points(root: RunFolder, in_memory: Checkpoint | None = None) -> list[Checkpoint]:
@@ -109,7 +109,7 @@ def check_resumable(root: RunFolder, home: str, in_memory: Checkpoint | None = N
 def saved_stacks(root: RunFolder, home: str, in_memory: Checkpoint | None = None) -> list[list[FrameSite]]:
     """Return every stack of open loops that a process under the command may have to get back into."""
     stacks: list[list[FrameSite]] = []
-    checkpoints = (saved for folder in folders_of(root) for saved in list_checkpoints(folder)[0])
+    checkpoints = (saved for folder in folders_of(root) for saved in _states_in(folder))
     for saved in (saved for saved in (in_memory, *checkpoints) if saved and LOOPS in saved.entries):
         for rank in range(min(saved.ranks, _MAX_RANKS_READ)):
             with suppress(RecordError):

@@ -225,6 +225,20 @@ class SharedMemory:
         except OSError:
             return cls([])
 
+    @classmethod
+    def of_process(cls, pid: int, descriptors: Sequence[int]) -> "SharedMemory":
+        """Open the memory that another process has under these descriptors. Raises OSError."""
+        paths = [f"/proc/{pid}/fd/{number}" for number in descriptors]
+        if list(map(os.readlink, paths)) != [f"/memfd:relight-{name} (deleted)" for name in _FILES]:
+            raise OSError(errno.EBADF, "these are not the descriptors of relight's shared memory")
+        with contextlib.ExitStack() as on_error:
+            numbers = []
+            for path in paths:
+                numbers.append(os.open(path, os.O_RDWR))
+                on_error.callback(os.close, numbers[-1])
+            on_error.pop_all()
+        return cls(numbers)
+
     def close(self) -> None:
         """Let go of the memory. It is freed once no other process has it."""
         while self._files:

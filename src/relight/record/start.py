@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from relight.record.checkpoint.handover import wait_for_last_snapshot
 from relight.record.checkpoint.manifest import remove_unfinished
 from relight.record.config import Program
 from relight.record.events.reader import RunState, read_run_state
@@ -44,12 +45,11 @@ def move_run(events: EventWriter, program: Program, path: Path) -> None:
     left.forwarding.symlink_to(folder.path)
 
 
-def wait_for_writers(folder: RunFolder, run_state: RunState) -> None:
-    """Wait for the checkpoint writers of an earlier attempt. Raises RecordError if one does not end."""
-    for writer in run_state.writers:
-        if not writer.wait(WRITER_WAIT_OF_NEW_RUN_S):
-            where = display_path(folder.path)
-            raise RecordError(f"{where} is still being written by process {writer.pid}. Try again later.")
+def wait_for_writers(folder: RunFolder) -> None:
+    """Wait for the last snapshot of an earlier attempt. Raises RecordError if a checkpoint writer does not end."""
+    if writer := wait_for_last_snapshot(folder, WRITER_WAIT_OF_NEW_RUN_S):
+        where = display_path(folder.path)
+        raise RecordError(f"{where} is still being written by process {writer.pid}. Try again later.")
 
 
 def refuse_if_taken(path: Path, run_state: RunState) -> None:
@@ -92,7 +92,7 @@ def _checked_folder(path: Path) -> RunFolder:
     refuse_if_taken(path, run_state)
     if not os.access(path, os.W_OK):
         raise RecordError(f"cannot write the run folder {display_path(path)}: Permission denied. Name another one.")
-    wait_for_writers(folder, run_state)
+    wait_for_writers(folder)
     remove_unfinished(folder)
     forget_failed_batch(folder)
     folder.note_reopened()

@@ -57,6 +57,8 @@ def first_stops(run_state: RunState) -> list[Incident]:
 
 def last_saved_text(folder: RunFolder, run_state: RunState, checkpoint: Checkpoint | None) -> str:
     """Say what a training that has ended has left, and how far that is behind."""
+    if run_state.open_handovers:
+        return "The last snapshot is in memory, and is being written to disk."
     remarks = []
     if checkpoint and checkpoint.origin == "snapshot" and checkpoint.step < (run_state.steps or 0):
         why = "not all ranks could save their present state" if run_state.group else "the present state was lost"

@@ -11,6 +11,7 @@ from relight.guard.gate.weight_check import WeightCheck
 from relight.loop.history import TrainingHistory
 from relight.loop.listener import LoopListener, Verdict
 from relight.loop.tracker import LoopTracker, StepPhase
+from relight.record.checkpoint.handover import wait_for_earlier_writers
 from relight.record.checkpoint.manifest import Checkpoint, Origin, SaveResult
 from relight.record.checkpoint.persist import persist, prune
 from relight.record.checkpoint.room import make_room_beside_script
@@ -60,7 +61,7 @@ class Checkpointer(LoopListener):
         # After a restart the slots hold what a single process resumes from.
         self.discovered = DiscoveredState(loop, history, automatic=not config.restarted or events.rank_info is not None)
         self.provider: StateProvider = self.discovered
-        self.snapshotter = Snapshotter(memory, weights.suspect)
+        self.snapshotter = Snapshotter(memory, weights.suspect, lambda: wait_for_earlier_writers(events.folder))
         self.schedule = SnapshotSchedule(self.snapshotter, config.snapshot_every)
         self._loop, self._weights, self._events, self._memory, self._writer = loop, weights, events, memory, writer
         self._enabled = config.replay_of is None

@@ -14,6 +14,7 @@ from relight.loop.tracker import LoopTracker, StepPhase
 from relight.record.checkpoint.manifest import MAIN_MODEL, Checkpoint, SaveResult, list_checkpoints
 from relight.record.checkpoint.persist import finalize_checkpoints
 from relight.record.checkpoint.room import before_divergence, own_checkpoints
+from relight.record.events.reader import run_state_if_readable
 from relight.record.events.writer import EventWriter, Role
 from relight.record.shm import SharedMemory
 from relight.report.text import BEFORE_DIVERGENCE
@@ -21,6 +22,7 @@ from relight.runtime.checkpointer import Checkpointer
 from relight.runtime.script_position import ScriptPosition
 from relight.state.inventory import State
 from relight.state.rescue import parameter_bytes, rescue
+from relight.supervisor.handover import can_hand_over, restart_follows
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
@@ -48,6 +50,23 @@ class LastSave:
     ) -> None:
         self._checkpointer, self._loop, self._history, self._weights = checkpointer, loop, history, weights
         self._events, self._memory, self._writer, self._position = events, memory, writer, position
+        self._is_left_to_writer = False
+
+    def leave_to_writer(self, *, has_lost_a_rank: bool) -> bool:
+        """Do without a rescue if another rank has died and all will be restarted, and return whether that is so.
+
+        They go on from the last snapshot, which the checkpoint writer hands over. A rescue would keep them waiting.
+        """
+        events, restarter = self._events, self._writer.restarter
+        if events.ranks == 1 or not (restarter and restarter.may_be_alive()):
+            return False
+        with suppress(torch.AcceleratorError):
+            self._checkpointer.snapshotter.wait()
+        is_possible = can_hand_over(run_state_if_readable(events.folder), events, self._memory)
+        if is_possible and restart_follows(events, has_lost_a_rank=has_lost_a_rank):
+            self._writer.start()
+            self._is_left_to_writer = True
+        return self._is_left_to_writer
 
     @may_sync
     def save_now(self, error: BaseException | None = None, *, non_finite_weights: bool = False) -> SaveResult:
@@ -100,6 +119,8 @@ class LastSave:
         if self._events.rank_info is None and not is_followed:
             self._writer.stop()
         self._events.ended(outcome, None)
+        if self._is_left_to_writer:
+            return SaveResult()
         result = finalize_checkpoints(self._memory, self._events, in_step=in_step)
         if not is_followed:
             with self._memory.all_held():  # A rank's writer may be joining the parts of all.

@@ -70,7 +70,7 @@ class ProtectedProcess:
         self.memory.set_inheritable(False)
         self._home = command.home if command and not config.replay_of else None  # See `ScriptPosition`.
         self._pid, self._awaits_torch = os.getpid(), False
-        self._writer = WriterProcess(events, self.memory)
+        self._writer = WriterProcess(events, self.memory, command)
         self._stack_server = None if config.stack_socket is None else StackServer(config.stack_socket, self._abort)
         if events.rank_info and self._stack_server is None:
             self._make_writer_the_watchdog()
@@ -243,7 +243,7 @@ class ProtectedProcess:
     def _make_writer_the_watchdog(self, earlier_request: str = "") -> None:
         """Have the checkpoint writer watch this process, since no supervisor or agent does."""
         watchdogs_end, own_end = StackClient.pair()
-        self._writer.watch_on(watchdogs_end, self.placement.command if self.placement else None, earlier_request)
+        self._writer.watch_on(watchdogs_end, earlier_request)
         self._stack_server = StackServer(own_end, self._abort)
         if self.training:
             self._stack_server.follow(self.training.loop)

@@ -200,6 +200,7 @@ class Reentry(LoopListener):
             say("\n  ".join([headline, *changes, *source.notes]))
         training.resume_check.suspects = [*missing, *saved["variables"]["unsaved"], *homeless]
         training.loop.resume(source.step)
+        del self._source  # It may hold the slots of an earlier attempt.
 
     def _header(self, level: int) -> str:
         return [loop.header for site in self._sites for loop in site.loops][level]

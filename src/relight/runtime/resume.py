@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 
+from relight.record.checkpoint.handover import handed_over_slots, wait_for_earlier_writers
 from relight.record.checkpoint.manifest import POSITION, Checkpoint, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.reader import read_run_state
@@ -53,14 +54,19 @@ def newest_state(
 
     Raises RecordError if all are damaged.
     """
-    checkpoints, problems = list_checkpoints(folder)
-    candidates = list(filter(suits, checkpoints))
-    slot = memory.newest_unlocked()  # The last trainer's writer may still be putting it on disk.
-    in_memory = CheckpointReader.of_slot(slot) if slot and rank_info is None else None
-    if in_memory and suits(in_memory) and all(each.created <= in_memory.created for each in candidates):
-        return in_memory
     peers = rank_info if rank_info and rank_info.size == distributed.world_size() > 1 else None
-    for checkpoint in _seen_by_all(folder, candidates, peers) if peers else candidates:
+    in_memory = _in_memory(folder, memory, rank_info, peers)
+    candidates = filter(suits, list_checkpoints(folder)[0])
+    if in_memory and not (suits(in_memory) and all(each.created <= in_memory.created for each in candidates)):
+        in_memory = None
+    if peers and len(set(distributed.exchange("memory", str(in_memory and in_memory.created), peers.attempt))) > 1:
+        in_memory = None
+    if in_memory:
+        return in_memory
+    wait_for_earlier_writers(folder)
+    checkpoints, problems = list_checkpoints(folder)
+    checkpoints = list(filter(suits, checkpoints))
+    for checkpoint in _seen_by_all(folder, checkpoints, peers) if peers else checkpoints:
         if damage := _damage(checkpoint, peers):
             problems.append(damage)
             continue
@@ -69,6 +75,21 @@ def newest_state(
         return CheckpointReader.of_checkpoint(checkpoint)
     if problems:
         raise RecordError("; ".join(problems))
+    return None
+
+
+def _in_memory(
+    folder: RunFolder, memory: SharedMemory, rank_info: RankInfo | None, peers: RankInfo | None
+) -> CheckpointReader | None:
+    """Return the newest snapshot in the trainer's own slots, or else the one that its predecessors have handed over.
+
+    Ranks that have no process group yet could not agree on that one.
+    """
+    if rank_info is None and (slot := memory.newest_unlocked()):  # A writer may still be putting it on disk.
+        return CheckpointReader.of_slot(slot)
+    with handed_over_slots(folder) as slots, suppress(OSError):  # The address space may be limited.
+        if len(slots) == (rank_info.size if rank_info else 1) and (peers or len(slots) == 1):
+            return CheckpointReader.of_slots(slots, peers.rank if peers else 0)
     return None
 
 

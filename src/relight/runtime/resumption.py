@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn
 
+from relight.record.checkpoint.handover import handed_over, wait_for_earlier_writers
 from relight.record.checkpoint.manifest import LOOPS, POSITION, TRAINING, Checkpoint
 from relight.record.events.reader import trainings_in
 from relight.record.events.writer import EventWriter, Role
@@ -56,6 +57,8 @@ class Resumption:
         self._folder = events.folder
         events.resumable(training.gate.policy)
         in_memory = None if events.rank_info else left_in_memory(self._memory, events.folder)
+        if not handed_over(events.folder):
+            wait_for_earlier_writers(events.folder)
         if (point := resume_point(events.folder, in_memory)) is None:
             training.checkpointer.discovered.switch_on()
             self._say_if_anew()

@@ -171,6 +171,8 @@ class Shutdown:
             if stall.in_update:  # The slots are written once this process has gone.
                 return SaveResult()
         with training.stop.request.postponed():
+            if training.last_save.leave_to_writer(has_lost_a_rank=any(each.is_secondary for each in incidents)):
+                return SaveResult()
             non_finite = any(incident.has_non_finite_weights for incident in incidents)
             saved = training.last_save.save_now(why.error, non_finite_weights=non_finite)
             if (good := before_divergence(self._events.folder)) and saved.checkpoint not in (None, good):

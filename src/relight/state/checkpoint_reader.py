@@ -25,13 +25,13 @@ from relight.record.checkpoint.manifest import (
     overrides_file,
     shard_file,
 )
-from relight.record.shm import Location, Slot
+from relight.record.shm import Slot
 from relight.state.serialize import zero
 from relight.state.serialize.encoding import Encoded, decode, encode
 from relight.state.serialize.objects import keys_it_may_keep, kind_of, load_state, state_of, type_of
-from relight.state.serialize.sharding import Templates, read_shards
+from relight.state.serialize.sharding import Templates, join_shards, read_shards
 from relight.state.serialize.tensors import load_file
-from relight.state.snapshot.slot_writer import view_of
+from relight.state.snapshot.slot_reader import SlotReader
 from relight.torch_utils.compat import storage_id
 from relight.torch_utils.deepspeed_compat import whole_shape
 from relight.torch_utils.distributed import own_rank, world_size
@@ -84,17 +84,37 @@ class CheckpointReader:
 
     @classmethod
     def of_slot(cls, slot: Slot) -> "CheckpointReader":
-        """Read a snapshot that is still in shared memory."""
-        manifest = slot.manifest()
+        """Read a single process's snapshot that is still in shared memory."""
+        return cls.of_slots([slot], 0)
+
+    @classmethod
+    def of_slots(cls, slots: Sequence[Slot], rank: int) -> "CheckpointReader":
+        """Read a snapshot as one rank would read its checkpoint. Each rank's part is in a slot. Raises OSError."""
+        parts = [SlotReader(slot) for slot in slots]
+        first, own = parts[0].manifest, parts[rank]
+        entries: dict[str, ManifestEntry] = {}
+        for part in (*reversed(parts), own):  # An object may exist on one rank only.
+            entries |= entries_of_snapshot(part.manifest)
 
         def tensors(name: str) -> dict[str, Tensor]:
-            memory = torch.frombuffer(slot.map(), dtype=torch.uint8)
-            frozen = torch.frombuffer(slot.frozen.map(), dtype=torch.uint8) if slot.frozen.end else memory
-            locations = {key: Location.from_json(at) for key, at in manifest["objects"][name]["tensors"].items()}
-            return {key: view_of(frozen if at.is_frozen else memory, at) for key, at in locations.items()}
+            holder = next(part for part in parts if name in part.manifest["objects"])  # It has the replicas.
+            return holder.whole_tensors(name) | ({} if own is holder else own.whole_tensors(name))
 
-        facts = {name: manifest[name] for name in ("step", "created", "exact", "notes")}
-        return cls(where="the snapshot in memory", entries=entries_of_snapshot(manifest), tensors=tensors, **facts)
+        def shards(name: str, templates: Templates) -> dict[str, Tensor]:
+            shapes = entries[name].sharded
+            return join_shards([part.shards(name) for part in parts], shapes, templates) if shapes else {}
+
+        return cls(
+            where="the snapshot in memory",
+            step=first["step"],
+            created=first["created"],
+            entries={name: entries[name] for name in (*first["objects"], *entries)},
+            tensors=tensors,
+            shards=shards,
+            ranks=len(parts),
+            exact=all(part.manifest["exact"] for part in parts),
+            notes=list(dict.fromkeys(note for part in parts for note in part.manifest["notes"])),
+        )
 
     def state(self, name: str, obj: Any = None, *, only: str | None = None) -> Any:
         """Return the saved state of this name, or `only` one key's, for loading into `obj`.
@@ -103,7 +123,7 @@ class CheckpointReader:
         """
         present = None if obj is None else state_of(obj, plain=self.entries[name].plain)
         encoded = encode(present)
-        templates = Templates(obj, encoded.distributed)
+        templates = Templates(obj, encoded.distributed, encoded.partitioned)
         tensors, shards = self.tensors(name), self.shards(name, templates)
         ready = shards | (_refill(obj, encoded, tensors) if isinstance(obj, Optimizer) else {})
         kept = keys_it_may_keep(obj)
@@ -214,9 +234,10 @@ class CheckpointReader:
         if surplus := [key for key in saved_keys if key not in state]:
             return f"the model lacks {listed(surplus)}"
         tensors = self.tensors(saved)
-        for key, value, tensor in ((key, value, tensors[key]) for key, value in state.items() if key in tensors):
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and whole_shape(value) != tensor.shape:
-                return f"{key} has shape {whole_shape(value)}, and the saved one {tuple(tensor.shape)}"
+        shapes = {key: tensor.shape for key, tensor in tensors.items()} | self.entries[saved].sharded
+        for key, value, shape in ((key, value, tuple(shapes[key])) for key, value in state.items() if key in shapes):
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and whole_shape(value) != shape:
+                return f"{key} has shape {whole_shape(value)}, and the saved one {shape}"
         return _parts_misfit(state, tensors) if self.entries[saved].format >= FORMAT_WITH_PARTS else None
 
 

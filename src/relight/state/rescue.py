@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from relight.record.checkpoint.handover import wait_for_earlier_writers
 from relight.record.checkpoint.manifest import LOOSE_TENSORS, Checkpoint, CheckpointBuilder, Origin, draft_checkpoint
 from relight.record.checkpoint.room import is_out_of_room, write_wherever_it_fits
 from relight.record.checkpoint.shards import RankPart, publish
@@ -56,6 +57,7 @@ def rescue(
             draft.seal(**facts, **inventory.verdict(exact=exact))
             return publish(draft, part)
 
+    wait_for_earlier_writers(folder)
     try:
         with torch.no_grad():
             if origin == "rescue" and not part:

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 from relight.incidents.incident import Incident, Outcome
+from relight.record.checkpoint.handover import wait_for_handover
 from relight.record.checkpoint.persist import finalize_checkpoints, has_position
 from relight.record.config import RunConfig
 from relight.record.events.ranks import AttemptState
@@ -56,20 +57,22 @@ class RankAgent:
         if outcome == "failed" and exit_code and not self._group().failed_secondarily(rank):
             abort(self._events)
         if writer := self._group().ranks[rank].writer:
-            writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+            wait_for_handover(self._events.folder, [writer], WRITER_WAIT_OF_SUPERVISOR_S)
         if not self._config.reports_itself:
             self._wait_for_other_ranks(has_failed=exit_code != 0 and outcome != "finished")
-        finalize_checkpoints(self._memory, self._events)
+        if not (writer and writer.runs_here()):  # Otherwise it has handed over, and the supervisor waits for it.
+            finalize_checkpoints(self._memory, self._events)
         if self._config.reports_itself and outcome != "finished" and not rank and self._has_position():
             say(advice_inside_launcher(self._events.folder))
         return exit_code
 
     def _end_after_followed(self, exit_code: int) -> int:
         """Record the end of a command whose trainers have their own watchdogs, once their writers are done."""
-        for run_state in map(run_state_if_readable, trainings_in(self._events.folder)):
+        for folder in trainings_in(self._events.folder):
+            run_state = run_state_if_readable(folder)
             if not any(trainer.process.may_be_alive() for trainer in run_state.trainings.trainers.values()):
-                for writer in run_state.writers:  # A batch system ends the step's processes once this one has gone.
-                    writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+                # A batch system ends the step's processes once this one has gone.
+                wait_for_handover(folder, run_state.writers, WRITER_WAIT_OF_SUPERVISOR_S)
         recorded = self._group().ranks[self._events.rank].outcome
         self._events.ended(classify_exit(exit_code, recorded), exit_code, aborted=is_aborted(self._events))
         return exit_code

@@ -56,6 +56,11 @@ class RestartPolicy:
         self._seen: set[tuple[object, ...]] = set()
         self._dropped: set[int] = set()
 
+    @property
+    def has_restarts_left(self) -> bool:
+        """Whether a transient fault at a new step is sure of a restart."""
+        return self._without_progress < self._max_restarts
+
     def decide(self, fault: Fault, *, skipping: bool) -> Decision:
         """Return what to do after this fault. `skipping` says that the user allows bad batches to be left out."""
         if not fault.is_transient or not self._max_restarts:

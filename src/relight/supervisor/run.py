@@ -22,6 +22,7 @@ from relight.record.rank_join import start_or_join
 from relight.record.resuming import (
     NOT_REACHED,
     check_resumable,
+    folders_of,
     is_ambiguous,
     refusal,
     resume_points,
@@ -43,6 +44,7 @@ from relight.util.console import say
 from relight.util.errors import RecordError
 from relight.util.process import shell_exit_code
 from relight.util.signals import exit_by_signal
+from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
 
 _REPLAY_LIMIT_S = 600.0
 _FATAL_TO_A_SHELL = (signal.SIGTERM, signal.SIGHUP)  # It dies of these at once, and leaves its children running.
@@ -68,8 +70,8 @@ def run(
     if config.resumes and (folder := folder or unfinished_run_of(config.program)):
         config = dataclasses.replace(config, folder_was_named=True)
         if RunFolder(folder).header.exists() and not rank_info:
-            refuse_if_taken(folder, run_state := run_state_if_readable(run_folder := RunFolder.open(folder)))
-            wait_for_writers(run_folder, run_state)
+            refuse_if_taken(folder, run_state_if_readable(run_folder := RunFolder.open(folder)))
+            wait_for_writers(run_folder)
             check_resumable(run_folder, config.program.cwd or "")
     elif folder and resumes_on_request(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
         step = resume_points(RunFolder(folder))[0].step
@@ -99,7 +101,7 @@ class Supervisor:
         """Return the last attempt's exit code, or minus the signal that ended it."""
         config, spawner = self._config, self._launcher.spawner
         awaited = [saved for saved in resume_points(self._events.folder) if config.resumes and saved.resumes_on_request]
-        while self._restart(attempt := self._launcher.run_attempt(config)):
+        while self._restart(attempt := self._run_attempt(config)):
             spawner.end_leftovers()
             config = config.for_restart(self._events.folder.path)
         spawner.close()
@@ -116,6 +118,16 @@ class Supervisor:
         if outcome != "finished" and (not awaited or self._has_resumed()):  # A refusal has said what to do.
             self._advise()
         return exit_code
+
+    def _run_attempt(self, config: RunConfig) -> Attempt:
+        return self._launcher.run_attempt(dataclasses.replace(config, may_restart=self._policy.has_restarts_left))
+
+    def _wrap_up(self, attempt: Attempt, *, is_restarted: bool) -> None:
+        """Have the attempt's end said. Unless a restart follows, whatever was handed over has to be on disk first."""
+        for folder in () if is_restarted else folders_of(self._events.folder):
+            for handover in run_state_if_readable(folder).open_handovers:
+                handover.process.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+        attempt.wrap_up(is_restarted)
 
     def _states(self) -> list[RunState]:
         """Return the states of the run folder and of the trainings under the latest attempt."""
@@ -145,12 +157,12 @@ class Supervisor:
         fault = attempt.fault
         run_state = next((each for each in self._states() if each.resumable), None) if fault else None
         if fault is None or run_state is None or self._launcher.spawner.told_to_stop:
-            attempt.wrap_up(False)
+            self._wrap_up(attempt, is_restarted=False)
             return False
         decision = self._policy.decide(fault, skipping=run_state.policy == "skip")
         if decision.action != "stop" and self._config.resumes and not self._can_resume(attempt):
             decision = Decision("stop", "it could only start from the beginning")
-        attempt.wrap_up(decision.action != "stop")
+        self._wrap_up(attempt, is_restarted=decision.action != "stop")
         if decision.action == "stop":
             if decision.why:
                 say(f"relight: not restarting: {decision.why}.")

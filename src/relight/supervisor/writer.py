@@ -5,6 +5,7 @@ serves a script under plain `python`.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent import futures
 from dataclasses import asdict, dataclass
 
 import psutil
@@ -33,6 +35,7 @@ from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
 from relight.report.text import not_saved_text, save_result_text
 from relight.supervisor.exit_status import oom_killed_since
+from relight.supervisor.handover import can_hand_over, hand_over
 from relight.supervisor.unseen_end import record_unseen_end
 from relight.supervisor.watchdog.watchdog import Watchdog
 from relight.util import cgroup
@@ -46,6 +49,7 @@ from relight.util.validate import from_json
 
 _STOP_WAIT_S = 30.0
 _RANK_POLL_S = 0.2
+_DEATH_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,21 +65,26 @@ class _Task:
     handle: int | None  # a pidfd of the trainer
     command: Command | None  # for a followed trainer
     earlier_request: str  # to stop, from before that took its place
+    restarter: ProcessId | None  # the supervisor or agent, if a restart may want the slots
 
 
 class WriterProcess:
     """The trainer's handle on its checkpoint writer, which is started once there is something to write."""
 
-    def __init__(self, events: EventWriter, memory: SharedMemory) -> None:
-        self._events, self._memory = events, memory
+    def __init__(self, events: EventWriter, memory: SharedMemory, command: Command | None = None) -> None:
+        self._events, self._memory, self._command = events, memory, command
         self._socket: int | None = None
-        self._command: Command | None = None
         self._earlier_request = ""
         self._process: ProcessId | None = None
 
-    def watch_on(self, stack_socket: int, command: Command | None, earlier_request: str) -> None:
+    @property
+    def restarter(self) -> ProcessId | None:
+        """The process that restarts the training if a trainer is killed."""
+        return self._command.restarter_of(self._events.role) if self._command else None
+
+    def watch_on(self, stack_socket: int, earlier_request: str) -> None:
         """Make the writer the watchdog too, for a trainer that has no supervisor or agent of its own."""
-        self._socket, self._command, self._earlier_request = moved_up(stack_socket), command, earlier_request
+        self._socket, self._earlier_request = moved_up(stack_socket), earlier_request
 
     def start_watchdog(self) -> None:
         """Start the writer ahead of the first snapshot if it is the watchdog too."""
@@ -101,8 +110,9 @@ class WriterProcess:
             events.rank_info,
             self._socket,
             handle,
-            self._command,
+            None if self._socket is None else self._command,
             self._earlier_request,
+            self.restarter,
         )
         # A batch system sends these to every process of a job, and the writer has to outlast the trainer.
         ignored = " ".join(number.name.removeprefix("SIG") for number in REQUESTS_TO_STOP)
@@ -135,12 +145,12 @@ def main() -> None:
     command, memory, kills_before = task.command, SharedMemory(task.descriptors), cgroup.memory().oom_kills
     events = EventWriter(RunFolder.at(task.folder), task.rank_info, Role.FOLLOWED if command else Role.OWN)
     settings = (command.hang_timeout_s, command.root, task.earlier_request) if command else (None, None, "")
-    watchdog = None
+    watchdog, disk = None, futures.ThreadPoolExecutor(1)  # A death is seen in the middle of a long write too.
     with contextlib.suppress(psutil.NoSuchProcess):
         if task.stack_socket:
             watchdog = Watchdog(task.trainer.pid, socket.socket(fileno=task.stack_socket), events, memory, *settings)
     with watchdog.running() if watchdog else contextlib.nullcontext():
-        _write_while_alive(task.trainer, memory, events)
+        _write_while_alive(task.trainer, memory, events, disk)
         exit_code = exit_code_of(task.trainer.pid, task.handle)
     if command and command.is_supervised:  # Whoever reads the trainer's output would wait for this process too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -151,7 +161,12 @@ def main() -> None:
         watchdog.note_end("finished" if exit_code == 0 else "dead")
     run_state = read_run_state(events.folder)
     supervised = any(process.may_be_alive() for process in run_state.processes)
-    if supervised and run_state.resumable and not (command or task.rank_info):
+    has_own_slots = command or task.rank_info  # Otherwise they are the supervisor's, and pass to the next trainer.
+    if has_own_slots and task.restarter and task.restarter.may_be_alive() and can_hand_over(run_state, events, memory):
+        hand_over(memory, events, disk.shutdown)
+        return
+    disk.shutdown()
+    if supervised and run_state.resumable and not has_own_slots:
         _write_beside_restart(memory, events.folder, was_killed=run_state.outcome is None)
         return
     message = save_result_text(finalize_checkpoints(memory, events))
@@ -181,19 +196,24 @@ def _keep_while_command_runs(command: Command, memory: SharedMemory, events: Eve
         discard_if_finished(events.folder)
 
 
-def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWriter) -> None:
-    """Write the newest snapshot on a timer. A rank writes those that the ranks have agreed on instead."""
+def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWriter, disk: futures.Executor) -> None:
+    """Write the newest snapshot on a timer. A rank writes those that the ranks have agreed on instead.
+
+    The last write may still be under way on `disk`. The slots' locks do not keep this process's own threads out.
+    """
     complained, next_look, next_write = False, 0.0, time.monotonic() + (0 if events.rank_info else save_every_s())
+    write = persist_wanted if events.rank_info else functools.partial(persist, periodic=True)
     while not trainer.wait(max(0, min(next_look, next_write) - time.monotonic())):
         if time.monotonic() >= next_look:
             next_look = give_way(memory, events) + time.monotonic()
         if time.monotonic() < next_write:
             continue
+        writing = disk.submit(write, memory, events.folder)
+        while futures.wait([writing], _DEATH_POLL_S).not_done:
+            if not trainer.runs_here():
+                return
         try:
-            if events.rank_info:
-                persist_wanted(memory, events.folder)
-            else:
-                persist(memory, events.folder, periodic=True)
+            writing.result()
         except RecordError as problem:
             if not complained:
                 say(f"relight: {problem} Training goes on, and the snapshots stay in memory.")

@@ -29,6 +29,11 @@ def allocate(descriptor: int, start: int, end: int) -> None:
     os.posix_fallocate(descriptor, start, end - start)
 
 
+def keep_from_forks(memory: MappedBytes) -> None:
+    """Leave a mapping out of the processes that this one forks."""
+    ctypes.CDLL(None).madvise(memory, ctypes.c_size_t(len(memory)), mmap.MADV_DONTFORK)
+
+
 def mapped(descriptor: int, size: int, flags: int = 0, *, offset: int = 0) -> MappedBytes:
     """Map a file. `mmap.mmap` keeps a descriptor, and closing that drops the lock or hits a file of the script's."""
     libc, room = ctypes.CDLL(None, use_errno=True), size + _HUGE_PAGE_BYTES

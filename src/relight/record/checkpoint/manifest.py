@@ -16,6 +16,7 @@ from typing import Any, Literal
 from relight.record.checkpoint.checksum import checksum_of
 from relight.record.checkpoint.exports import defer_exports, write_exports
 from relight.record.checkpoint.safetensors import StoredTensor, write_tensor_file
+from relight.record.events.reader import run_state_if_readable
 from relight.record.folder import RunFolder
 from relight.util.errors import RecordError, reason
 from relight.util.files import display_path, read_json, read_versioned_json, sync_directory, write_json
@@ -221,7 +222,9 @@ def draft_checkpoint(folder: RunFolder, rank: int = 0, ranks: int = 1) -> Iterat
 
 
 def remove_unfinished(folder: RunFolder) -> None:
-    """Remove what a killed writer has left. Call this only when no writer is alive."""
+    """Remove what a killed writer has left. Call this only when no writer is alive but those that have handed over."""
+    if any(not handover.is_written for handover in run_state_if_readable(folder).open_handovers):
+        return
     for path in folder.checkpoints.glob(f"{UNFINISHED}*"):
         shutil.rmtree(path, ignore_errors=True)
 

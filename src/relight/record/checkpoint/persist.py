@@ -5,6 +5,7 @@ import os
 from contextlib import nullcontext, suppress
 
 from relight.record.checkpoint import manifest
+from relight.record.checkpoint.handover import wait_for_earlier_writers
 from relight.record.checkpoint.manifest import (
     Checkpoint,
     Origin,
@@ -63,8 +64,8 @@ def persist_wanted(memory: SharedMemory, folder: RunFolder) -> None:
                     raise
 
 
-def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
-    """Write this rank's parts, newest first, until one completes a checkpoint.
+def persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
+    """Write this rank's parts, newest first, until one completes a checkpoint. Raises RecordError.
 
     A rank that died may lack the newest snapshot, but then it has the one before.
     """
@@ -78,6 +79,7 @@ def _persist_until_complete(memory: SharedMemory, folder: RunFolder) -> None:
 def _write(
     slot: Slot, folder: RunFolder, *, periodic: bool = False, origin: Origin = "snapshot", even_if_written: bool = False
 ) -> Checkpoint | None:
+    wait_for_earlier_writers(folder)
     snapshot = slot.manifest()
     step, part = snapshot["step"], RankPart(**snapshot.pop("part")) if "part" in snapshot else None
     objects, process = snapshot.pop("objects"), ProcessId(**snapshot.pop("process"))
@@ -155,7 +157,7 @@ def _finalize(memory: SharedMemory, events: EventWriter, in_step: bool) -> None:
             discard_snapshots(folder)
     elif run_state.resumable or not _is_rescued(memory, folder):
         if group and outcome != "finished" and not in_step:
-            _persist_until_complete(memory, folder)
+            persist_until_complete(memory, folder)
         else:
             persist(memory, folder)
     if outcome != "finished":

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from relight.incidents.incident import Incident, Outcome
 from relight.record.config import Program
+from relight.record.events.handovers import Handover
 from relight.record.events.ranks import AttemptState
 from relight.record.events.trainings import Trainings
 from relight.record.events.writer import read_steps_passed
@@ -58,6 +59,7 @@ class RunState:
     outcome: Outcome | None = None
     exit_code: int | None = None
     writer: ProcessId | None = None
+    handovers: list[Handover] = field(default_factory=list)  # those of earlier starts too
     device: str | None = None
     resumable: bool = False
     policy: str | None = None
@@ -113,8 +115,15 @@ class RunState:
 
     @property
     def writers(self) -> list[ProcessId]:
+        """The checkpoint writers that may be at work: the latest attempt's, and those that have handed over."""
         of_ranks = [rank.writer for rank in self.group.ranks.values()] if self.group else []
-        return [writer for writer in (self.writer, *of_ranks) if writer]
+        handing_over = [handover.process for handover in self.open_handovers]
+        return list(dict.fromkeys(writer for writer in (self.writer, *of_ranks, *handing_over) if writer))
+
+    @property
+    def open_handovers(self) -> list[Handover]:
+        """Those whose slots can still be read. All are of one attempt, since a writer waits for the earlier ones."""
+        return [handover for handover in self.handovers if handover.process.runs_here()]
 
 
 def read_run_state(folder: RunFolder) -> RunState:
@@ -206,6 +215,7 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
                 started=event["time"],
                 processes=[first],
                 trainings=run_state.trainings.next_start(run_state.program.cwd if run_state.program else None),
+                handovers=[replace(handover, is_earlier=True) for handover in run_state.handovers],
                 earlier=earlier,
             )
         case "queued":
@@ -224,6 +234,11 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
             run_state.device = event["type"]
         case "keeper":
             run_state.writer = from_json(ProcessId, event["process"])
+        case "handover":
+            run_state.handovers.append(from_json(Handover, event))
+        case "handover-written":
+            for handover in run_state.handovers:
+                handover.is_written |= handover.process == from_json(ProcessId, event["process"])
         case "resumable":
             run_state.resumable, run_state.under_way, run_state.policy = True, True, event["policy"]
         case "resume":
@@ -349,6 +364,7 @@ def _restart(run_state: RunState, dropping: int | None) -> None:
     if dropping is not None:
         run_state.dropped_batches.add(dropping)
     run_state.restarts += 1
+    run_state.handovers = [replace(handover, is_earlier=True) for handover in run_state.handovers]
     run_state.outcome = run_state.exit_code = run_state.not_saved = None
     run_state.under_way = False
     run_state.trainings.trainers, run_state.trainings.asides = {}, []

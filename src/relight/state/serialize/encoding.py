@@ -31,6 +31,7 @@ class Encoded:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # "path (why)" for each value that has no safe form
     distributed: dict[str, Tensor] = field(default_factory=dict)  # the DTensors; `tensors` has this rank's shards
+    partitioned: dict[str, Tensor] = field(default_factory=dict)  # the parameters under ZeRO 3; likewise
     sharded: dict[str, list[int]] = field(default_factory=dict)  # the whole shapes of those that are split
     offsets: dict[str, list[int]] = field(default_factory=dict)  # where this rank's shards lie in the whole
     addresses: set[tuple[int, int]] = field(default_factory=set)  # of the script's tensors whose values are in it
@@ -156,6 +157,7 @@ def _free_name(path: str, into: Encoded) -> str:
 def _add_partition(parameter: Tensor, name: str, into: Encoded) -> None:
     """Add this rank's partition under ZeRO 3, which is a shard of the flattened parameter."""
     (start, values), shape = deepspeed_compat.partition_of(parameter), deepspeed_compat.whole_shape(parameter)
+    into.partitioned[name] = parameter
     if not is_split(parameter):
         into.tensors[name] = values.view(shape)
         return

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,13 +48,21 @@ def offsets_to_save(tensor: Any) -> list[int] | None:
     return None if is_copy else dist_compat.offsets_of(tensor)
 
 
+class Shard(NamedTuple):
+    """A part of a tensor, and where it lies in the whole."""
+
+    values: Tensor
+    offsets: Sequence[int]
+
+
 class Templates:
-    """The layouts for loading into an object whose state has the DTensors `present`.
+    """The layouts for loading into an object whose state has the DTensors `present`, or `partitioned` parameters.
 
     A new optimizer has no state yet, and will lay it out as its parameters are.
     """
 
-    def __init__(self, obj: object, present: Mapping[str, Tensor]) -> None:
+    def __init__(self, obj: object, present: Mapping[str, Tensor], partitioned: Mapping[str, Tensor]) -> None:
+        self.partitioned = partitioned
         self._parameters, self._present = parameters_of(obj) if isinstance(obj, Optimizer) else [], present
 
     def get(self, name: str, shape: Sequence[int]) -> Tensor | None:
@@ -101,7 +109,33 @@ def read_shards(
     return found | (_resharded(folder, shapes, others, templates) if others else {})
 
 
-def _is_own(shard: Tensor, offsets: tuple[int, ...] | None, template: Tensor) -> bool:
+def join_shards(
+    of_ranks: Sequence[Mapping[str, Shard]], shapes: Mapping[str, list[int]], templates: Templates
+) -> dict[str, Tensor]:
+    """Do what `read_shards` does, for shards in memory. A rank's own may be another's, of which it had a copy."""
+    found = {}
+    for name, shape in shapes.items():
+        shards, template = [each[name] for each in of_ranks if name in each], templates.get(name, shape)
+        if template is not None and (own := [shard for shard in shards if _is_own(*shard, template)]):
+            found[name] = templates.with_shard(name, template, own[0].values)
+        elif name in templates.partitioned:  # One at a time, since the whole model may not fit.
+            found[name] = templates.partitioned[name]
+            deepspeed_compat.fill(found[name], _whole(shards, shape))
+        else:
+            whole = _whole(shards, shape)
+            found[name] = whole if (spread := templates.spread(name, whole)) is None else spread
+    return found
+
+
+def _whole(shards: Sequence[Shard], shape: list[int]) -> Tensor:
+    whole = shards[0].values.new_empty(shape)
+    for values, offsets in shards:
+        box = tuple(slice(start, start + length) for start, length in zip(offsets, values.shape, strict=True))
+        (whole if values.ndim == whole.ndim else whole.view(-1))[box] = values  # ZeRO 3 flattens it first.
+    return whole
+
+
+def _is_own(shard: Tensor, offsets: Sequence[int] | None, template: Tensor) -> bool:
     """Return whether a saved shard is just the one that this rank holds of `template`."""
     return shard.shape == compat.local_part(template).shape and list(offsets or ()) == dist_compat.offsets_of(template)
 

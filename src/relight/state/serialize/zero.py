@@ -56,7 +56,8 @@ def load_partitions(present: Mapping[str, Any], state: Mapping[str, Any]) -> dic
     """Fill a model's partitioned parameters, and return the state in which `load_state_dict` finds them loaded."""
     partitioned = {key: value for key, value in present.items() if deepspeed_compat.is_partitioned(value)}
     for key, parameter in partitioned.items():
-        deepspeed_compat.fill(parameter, state[key])
+        if state[key] is not parameter:  # Shards in memory have been filled in as they were read.
+            deepspeed_compat.fill(parameter, state[key])
     return {**state, **{key: parameter.detach() for key, parameter in partitioned.items()}}
 
 

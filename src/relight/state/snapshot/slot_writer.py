@@ -1,4 +1,4 @@
-"""Copying tensors into a slot of shared memory, and reading them back."""
+"""Copying tensors into a slot of shared memory, and checking the copies."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -58,15 +58,21 @@ class Snapshotter:
     """Copies the state into the older slot, checks the copy for NaN, and commits it. Frozen tensors are held apart.
 
     If a tensor has newly turned non-finite, that snapshot is not committed and `on_nan` is called. Later ones are
-    refused too, until `accept_non_finite` says that it is meant.
+    refused too, until `accept_non_finite` says that it is meant. `on_shortage` is called before a slot is given up for
+    lack of memory, and may wait until there is more.
     """
 
-    def __init__(self, memory: SharedMemory, on_nan: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        memory: SharedMemory,
+        on_nan: Callable[[], None] = lambda: None,
+        on_shortage: Callable[[], None] = lambda: None,
+    ) -> None:
         self.memory = memory
         self.costs_s: deque[float] = deque(maxlen=_COSTS_KEPT)
         self._writers = [SlotWriter(slot) for slot in memory.slots]
         self._frozen, self._frozen_bytes = FrozenTensors(memory), 0
-        self._on_nan = on_nan
+        self._on_nan, self._on_shortage = on_nan, on_shortage
         self._layout = SlotLayout({})
         self._copy: _PendingCopy | None = None
         self._setup_s = 0.0  # what the latest snapshot has spent on work that does not recur
@@ -330,13 +336,22 @@ class Snapshotter:
 
     def _fit_into_memory(self) -> None:
         """Give up slots, the older first, until the rest fit into this rank's share of the host's free memory."""
-        available = free_host_memory() / _ranks_on_this_host() + self.memory.size
-        room = available * (_SHARE_OF_A_CGROUP if cgroup.memory().limit_bytes else _SHARE_OF_FREE_MEMORY)
-        while self._writers and len(self._writers) * self._layout.size + self._frozen_bytes > room:
+        if self._wanted_bytes > (room := self._room()):
+            self._on_shortage()
+            room = self._room()
+        while self._writers and self._wanted_bytes > room:
             older = min(self._writers, key=lambda writer: writer.slot.sequence)
             older.slot.lock(wait=True)
             why = f"a snapshot takes {self._size_text}, and the host can spare {format_bytes(room)}"
             self._give_up_slot(older, why)
+
+    def _room(self) -> float:
+        available = free_host_memory() / _ranks_on_this_host() + self.memory.size
+        return available * (_SHARE_OF_A_CGROUP if cgroup.memory().limit_bytes else _SHARE_OF_FREE_MEMORY)
+
+    @property
+    def _wanted_bytes(self) -> int:
+        return len(self._writers) * self._layout.size + self._frozen_bytes
 
     @property
     def _size_text(self) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from relight.incidents.incident import Outcome
-from relight.record.checkpoint.manifest import Checkpoint, resumable_step
+from relight.record.checkpoint.manifest import Checkpoint
 from relight.record.config import RunConfig
 from relight.record.events.reader import RunState
 from relight.record.folder import RunFolder
+from relight.record.resuming import resume_point
 from relight.supervisor.exit import CRASHES
 from relight.supervisor.restart import Fault
 from relight.supervisor.spawn import Spawner
@@ -40,5 +41,5 @@ def fault_of(folder: RunFolder, run_state: RunState) -> Fault:
     root = run_state.stops[0]
     rank = run_state.group.ranks[root.rank] if run_state.group and root.rank is not None else None
     crashed = bool(rank and rank.exit_code and -rank.exit_code in CRASHES and root.file is None)
-    batch, saved_step = rank.batch if rank else None, resumable_step(folder)
+    batch, saved_step = rank.batch if rank else None, point.step if (point := resume_point(folder)) else 0
     return Fault(incident=root, crashed=crashed, under_way=run_state.under_way, batch=batch, saved_step=saved_step)

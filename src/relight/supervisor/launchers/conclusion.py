@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relight.incidents.incident import Incident, Outcome
+from relight.record.checkpoint.handover import wait_for_last_snapshot
 from relight.record.checkpoint.manifest import remove_unfinished
 from relight.record.config import Program, RunConfig
 from relight.record.events.reader import RunState, run_state_if_readable, trainings_in
@@ -32,9 +33,9 @@ _STOPPING_WAIT_S = 600.0
 def conclude(
     events: EventWriter, config: RunConfig, status: ExitStatus, *, told_to_stop: bool, own: Attempt | None = None
 ) -> Attempt:
-    """Wait for the followed trainings, record why the command has failed, say so, and return how it has ended.
+    """Wait for the followed trainings, record why the command has failed, and return how it has ended.
 
-    `own` is how the supervisor's own trainer has ended, if it had one. That has been said already.
+    `own` is how the supervisor's own trainer has ended, if it had one.
     """
     root, exit_code = events.folder, status.exit_code
     followed = [folder for folder in trainings_in(root) if not (own and folder == root)]
@@ -55,23 +56,32 @@ def conclude(
     if outcome == "finished":
         for folder, run_state in zip(followed, states, strict=True):
             _clear_away(folder, run_state)
-    else:
-        places = run_state_if_readable(root).trainings.places.items()
-        inner = [root.of_training(place) for place, key in places if key == OF_INNER_RUN]
-        unspoken = [folder for folder in followed if folder not in inner]
-        with contextlib.suppress(RecordError):
-            if message := closing_text(Report.of(root), unspoken if followed or own else [root]):
-                say(f"\n{message}")
+
+    def wrap_up(is_restarted: bool) -> None:
+        if own:
+            own.wrap_up(is_restarted)
+        if outcome != "finished":
+            _say_ending(root, followed, has_own=own is not None)
+
     if any(stop.ranks for stop in stops) and exit_code:
         exit_code = EXIT_CODE_OF_A_HANG
     elif exit_code == -signal.SIGKILL and stops and stops[0].cause not in ("killed", "host-out-of-memory"):
         exit_code = 1  # The command's own process was a rank, and was ended because of another.
     if own:
-        return replace(own, outcome=outcome)
+        return replace(own, outcome=outcome, wrap_up=wrap_up)
     # A command may do more than train, and so is started again only on request.
     failed = [(folder, run_state) for folder, run_state in zip(followed, states, strict=True) if run_state.stops]
     is_fault = config.resumes and outcome == "failed" and exit_code and failed
-    return Attempt(outcome, exit_code, fault_of(*failed[0]) if is_fault else None)
+    return Attempt(outcome, exit_code, fault_of(*failed[0]) if is_fault else None, wrap_up=wrap_up)
+
+
+def _say_ending(root: RunFolder, followed: Sequence[RunFolder], *, has_own: bool) -> None:
+    places = run_state_if_readable(root).trainings.places.items()
+    inner = [root.of_training(place) for place, key in places if key == OF_INNER_RUN]
+    unspoken = [folder for folder in followed if folder not in inner]
+    with contextlib.suppress(RecordError):
+        if message := closing_text(Report.of(root), unspoken if followed or has_own else [root]):
+            say(f"\n{message}")
 
 
 def _wait_for_trainers(folders: Sequence[RunFolder], wait_s: float) -> None:
@@ -82,12 +92,13 @@ def _wait_for_trainers(folders: Sequence[RunFolder], wait_s: float) -> None:
 
 
 def _once_saved(folder: RunFolder, *, is_needed: bool) -> RunState:
-    """Return a training's state once its checkpoint writers are done. Those of a living trainer are not waited for."""
+    """Return a training's state once its last snapshot is safe. That of a living trainer is not waited for."""
     run_state = run_state_if_readable(folder)
     is_over = not any(trainer.process.runs_here() for trainer in run_state.trainings.trainers.values())
     if is_over and (is_needed or run_state.training_outcome != "finished"):
-        for writer in run_state.writers:
-            writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
+        wait_for_last_snapshot(folder)
+        if run_state.group and not any(each.may_be_alive() for each in run_state.writers):
+            remove_unfinished(folder)  # The next launch may have the same name, and would join these parts to its own.
     return run_state_if_readable(folder)
 
 

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 
 from relight.incidents.incident import Outcome
+from relight.record.checkpoint.handover import wait_for_last_snapshot
 from relight.record.checkpoint.manifest import remove_unfinished
 from relight.record.checkpoint.room import own_checkpoints
 from relight.record.config import RunConfig
@@ -27,7 +28,6 @@ from relight.util.entrypoints import EntryPoint
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.signals import REQUESTS_TO_STOP
-from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
 
 _FIRST_NODE_WAIT_S = 1800.0
 _POLL_S = 0.2
@@ -77,16 +77,18 @@ class TorchrunLauncher:
         if outcome == "failed" and status.exit_code and not run_state.stops:
             events.incident(explain_failed_launch(status, run_state.steps))
             run_state = run_state_if_readable(events.folder)
-        self._say_ending(outcome, run_state, first.size)
         has_fault = outcome == "failed" and exit_code and run_state.stops
         may_restart = config.resumes or not config.program.is_command  # A command may do more than train.
-        own = Attempt(outcome, exit_code, fault_of(events.folder, run_state) if has_fault and may_restart else None)
+        fault = fault_of(events.folder, run_state) if has_fault and may_restart else None
+        own = Attempt(outcome, exit_code, fault, wrap_up=lambda _: self._wrap_up(outcome, first.size))
         if len(run_state.trainings.places) <= 1 and run_state.trainings.trainers:
             return own
         status = dataclasses.replace(status, exit_code=exit_code)
         return conclude(events, config, status, told_to_stop=self.spawner.told_to_stop, own=own)
 
-    def _say_ending(self, outcome: Outcome, run_state: RunState, ranks: int) -> None:
+    def _wrap_up(self, outcome: Outcome, ranks: int) -> None:
+        remove_unfinished(self._events.folder)
+        run_state = run_state_if_readable(self._events.folder)
         checkpoint = next(iter(own_checkpoints(self._events.folder)), None)
         saved = last_saved_text(self._events.folder, run_state, checkpoint)
         if outcome == "failed" and run_state.stops:
@@ -121,13 +123,11 @@ def follow_first_node(config: RunConfig, nodes: Nodes) -> int:
 
 
 def _wait_for_leftovers(folder: RunFolder) -> None:
-    """Wait for the ranks and their checkpoint writers. None is left, unless torchrun or a rank's agent was killed."""
+    """Wait for the ranks and their last snapshot. No rank is left, unless torchrun or a rank's agent was killed."""
     for process in run_state_if_readable(folder).processes:
         if process.pid != os.getpid():
             process.wait(_EXIT_WAIT_S)
-    for writer in run_state_if_readable(folder).writers:
-        writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
-    remove_unfinished(folder)
+    wait_for_last_snapshot(folder)
 
 
 def _classify_ranks(run_state: RunState, torchrun_exit_code: int) -> tuple[Outcome, int]:
