@@ -1,7 +1,9 @@
 """Frozen tensors are held once, and every snapshot still has what the model had at its step."""
 
 import math
+import random
 import resource
+import weakref
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from relight.record.shm import FrozenArea
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.inventory import State
 from relight.state.serialize.objects import NamedObject
-from relight.state.snapshot import frozen, snapshotter
+from relight.state.snapshot import encoding_cache, frozen, snapshotter
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.util.errors import RecordError
 from support.protected import assert_same, state_of
@@ -234,3 +236,63 @@ def test_a_module_that_keeps_what_it_loads_does_not_share_it_with_the_slot(kind,
     model[1].table += 1
     source.load({"model": model}, {"model": "model"})
     assert model[1].table.tolist() == [0, 0, 0]
+
+
+CHANGES = [
+    lambda model: model.append(nn.Linear(1, 2)),
+    lambda model: model.append(model[0]),
+    lambda model: model.add_module("0", model[2]),
+    lambda model: model.add_module("1", nn.Linear(256, 256, bias=False).requires_grad_(False)),
+    lambda model: model.add_module("absent", None),
+    lambda model: model[2].register_parameter("bias", nn.Parameter(torch.randn(256))),
+    lambda model: model[2].register_parameter("bias", None),
+    lambda model: model[0].requires_grad_(not model[0].weight.requires_grad),
+    lambda model: setattr(model[3], "weight", nn.Parameter(model[3].weight + 1, requires_grad=False)),
+    lambda model: setattr(model[3], "weight", model[0].weight),
+    lambda model: model.register_buffer("table", model.table, persistent="table" not in model.state_dict()),
+    lambda model: model.register_buffer("unaligned", model.unaligned[1:]),
+    lambda model: model.table.t_(),
+    lambda model: model[0].weight.detach().add_(1),
+    lambda model: model[4].register_buffer(f"renamed_{len(model)}", model[4]._buffers.popitem()[1]),
+    lambda model: model[2].double(),
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_snapshot_follows_any_change_to_the_model(seed, protect):
+    tuning, seeded = FineTuning(protect()), random.Random(seed)
+    tuning.model[4].register_buffer("first", torch.ones(2))
+    for change in seeded.sample(CHANGES * 2, 2 * len(CHANGES)):
+        tuning.snapshot(seeded.choice([1, 2]))
+        change(tuning.model)
+    tuning.snapshot()
+
+
+@pytest.mark.parametrize("own_code", ["hook", "method", "extra state"])
+def test_a_plain_model_is_read_once_and_one_with_code_of_its_own_every_time(own_code, protect, monkeypatch):
+    tuning, reads, read = FineTuning(protect()), [], encoding_cache.encode_object
+    monkeypatch.setattr(encoding_cache, "encode_object", lambda named: reads.append(named.name) or read(named))
+    tuning.snapshot(3)
+    assert reads == ["model"]
+    layer = tuning.model[4]
+
+    def add_count(state, prefix):
+        state[f"{prefix}count"] = layer.bias.detach() * 2
+
+    if own_code == "hook":
+        layer.register_state_dict_post_hook(lambda _, state, prefix, __: add_count(state, prefix))
+    elif own_code == "method":
+        layer._save_to_state_dict = lambda state, prefix, _: add_count(state, prefix)
+    else:
+        layer.__class__ = type("Counts", (nn.Linear,), {"get_extra_state": lambda self: self.bias.detach() * 2})
+    tuning.snapshot(2)
+    assert len(reads) == 3
+
+
+def test_no_tensor_is_kept_alive_between_snapshots(protect):
+    tuning = FineTuning(protect())
+    tuning.snapshot(3)
+    storages = [weakref.ref(weight.untyped_storage()) for weight in tuning.model.parameters()]
+    assert all(storage() is not None for storage in storages)
+    del tuning.model
+    assert [storage() for storage in storages] == [None] * len(storages)

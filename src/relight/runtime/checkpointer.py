@@ -33,6 +33,7 @@ from relight.state.snapshot.snapshotter import Snapshotter
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils import distributed
 from relight.torch_utils.cuda import may_sync
+from relight.torch_utils.modules import walking_once
 from relight.torch_utils.warn_once import WarnOnce
 from relight.util.console import say
 from relight.util.errors import RecordError
@@ -186,7 +187,7 @@ class Checkpointer(LoopListener):
             self._said_device = True
             self._events.on_device(next((parameter.device.type for parameter in self._loop.models.parameters), None))
         schedule.begin_snapshot(step)
-        with self._warn_once, torch.no_grad(), workers_may_die():
+        with self._warn_once, torch.no_grad(), workers_may_die(), walking_once():
             ranks_agree_on_steps = schedule.decision or self.provider.automatic
             share, part = self._own_share(state(), f"{step}-{schedule.repeats}" if ranks_agree_on_steps else None)
             in_parts = part is not None or (self._events.ranks > 1 and self._position.is_kept)

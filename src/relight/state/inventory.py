@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from relight.record.checkpoint.manifest import LOOPS, LOOSE_TENSORS, OWNERS, POSITION
 from relight.state.discovery import unique_file_name
 from relight.state.distributed.unsupported import refusals
-from relight.state.serialize.objects import Described, NamedObject, describe
+from relight.state.serialize.objects import Described, Encoder, NamedObject, describe, encode_object
 from relight.state.serialize.tensors import why_unstorable
 from relight.torch_utils import compat
 from relight.torch_utils.modules import (
@@ -62,7 +62,8 @@ class Inventory:
     RecordError if nothing can be saved.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, encoder: Encoder = encode_object) -> None:
+        self._encoder = encoder
         self.entries: list[Described] = []
         self.notes = list(state.notes)
         self.failures: list[str] = []  # the notes on objects that are missing as a whole, and matter to the training
@@ -90,7 +91,7 @@ class Inventory:
             self.lacks_weights |= isinstance(named.obj, nn.Module)
             return
         try:
-            entry = _describe_beside_threads(named)
+            entry = _describe_beside_threads(named, self._encoder)
         except torch.AcceleratorError:
             raise
         except Exception as error:
@@ -153,12 +154,12 @@ class Inventory:
         return name
 
 
-def _describe_beside_threads(named: NamedObject) -> Described:
+def _describe_beside_threads(named: NamedObject, encoder: Encoder) -> Described:
     """Describe an object. An optimizer's state grows while it is read, if another thread takes its first step."""
     for _ in range(_READS_BESIDE_THREADS if isinstance(named.obj, Optimizer) and threading.active_count() > 1 else 0):
         with suppress(RuntimeError):
-            return describe(named)
-    return describe(named)
+            return describe(named, encoder)
+    return describe(named, encoder)
 
 
 def size_of(content: object) -> int:

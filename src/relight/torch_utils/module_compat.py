@@ -1,7 +1,10 @@
 """The private names of torch's modules, optimizers, schedulers and scalers."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import chain, repeat
+from operator import methodcaller
 from typing import Any, cast
 
 import torch
@@ -15,6 +18,9 @@ LOAD_OWN_STATE = "_load_from_state_dict"
 EXTRA_STATE = "_extra_state"  # the key of what `get_extra_state` returns
 COMPILED_MODULE = "_orig_mod"
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+_STATE_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
+_STATE_METHODS = ("state_dict", ADD_OWN_STATE, "get_extra_state", "__getattribute__")
+_values = methodcaller("values")
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -36,7 +42,7 @@ def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def module_tree(model: nn.Module) -> list[nn.Module]:
-    """Return what `modules` yields, in the same order. A snapshot asks several times, so this spares every call."""
+    """Return what `modules` yields, in the same order. It is quicker, since it makes no names."""
     found, waiting = {}, [model]
     while waiting:
         module = waiting.pop()
@@ -53,6 +59,28 @@ def parameters_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 def buffers_of_each(modules: Iterable[nn.Module]) -> list[Tensor]:
     return _members_of_each(modules, "_buffers")
+
+
+def state_outline(modules: list[nn.Module]) -> tuple[list[Any], list[Any]] | None:
+    """Return all that decides the keys of a state dict, and the parameters and buffers, of which some may be None.
+
+    Returns None if any other code than torch's own has a part in it. `modules` is the whole tree. A large model has
+    thousands, so no Python code runs for each.
+    """
+    classes = list(map(type, modules))
+    distinct = dict(zip(map(object.__hash__, classes), classes, strict=True)).values()
+    if any(getattr(each, name) is not getattr(nn.Module, name) for each in distinct for name in _STATE_METHODS):
+        return None
+    attributes = list(map(vars, modules))
+    if any(any(map(dict.get, attributes, repeat(name))) for name in (*_STATE_HOOKS, "state_dict", ADD_OWN_STATE)):
+        return None
+    names = (*MODULE_REGISTRIES, "_non_persistent_buffers_set")
+    registries: list[list[Any]] = [list(map(dict.get, attributes, repeat(name))) for name in names]
+    if not set(map(type, chain(*registries))) <= {dict, OrderedDict, set}:
+        return None
+    children, parameters, buffers = (chain.from_iterable(map(_values, filter(None, each))) for each in registries[:3])
+    keys = [(list(map(len, each)), list(chain.from_iterable(each))) for each in registries]
+    return [classes, keys, list(map(object.__hash__, children))], [*parameters, *buffers]
 
 
 def _members_of_each(modules: Iterable[nn.Module], registry: str) -> list[Any]:
@@ -90,8 +118,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 def state_dict_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """Return the hooks that run before and after the module adds itself to a state dict."""
-    kinds = ("_state_dict_pre_hooks", "_state_dict_hooks")
-    before, after = ([hook for _, hook in _registered(module, kind)] for kind in kinds)
+    before, after = ([hook for _, hook in _registered(module, kind)] for kind in _STATE_HOOKS)
     return before, after
 
 

@@ -11,6 +11,8 @@ import gc
 import math
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, compress, starmap
 from typing import Any, TypeGuard, TypeVar
 
@@ -25,6 +27,7 @@ Instance = TypeVar("Instance")
 STAND_IN = "_relight_stand_in"  # on a DeepSpeed engine and its optimizers: a weak reference to their `EngineOptimizer`
 _ACCELERATES_DEEPSPEED = "accelerate.utils.deepspeed"
 _identity = object.__hash__  # `id` runs the audit hooks, and filelock installs one that is written in Python.
+_walked: ContextVar[dict[int, list[nn.Module]] | None] = ContextVar("walked", default=None)
 _one_search_at_a_time = threading.RLock()  # Or one thread would switch the collector on in the search of another.
 
 
@@ -71,7 +74,21 @@ def named_modules_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
-    return module_compat.module_tree(model)
+    if (known := _walked.get()) is None:
+        return module_compat.module_tree(model)
+    if (key := _identity(model)) not in known:
+        known[key] = module_compat.module_tree(model)
+    return known[key].copy()
+
+
+@contextmanager
+def walking_once() -> Iterator[None]:
+    """Have `modules_in` remember its answers, for a block that asks often and adds no module."""
+    token = _walked.set({})
+    try:
+        yield
+    finally:
+        _walked.reset(token)
 
 
 def named_parameters_in(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

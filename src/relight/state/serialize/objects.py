@@ -1,7 +1,7 @@
 """Getting the state of a model, an optimizer or any other object, and putting it back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -58,6 +58,9 @@ class Described:
     def notes(self) -> list[str]:
         left_out = self.encoded.left_out
         return [f"Left out of {self.named.name}: {listed(left_out)}."] if left_out else []
+
+
+Encoder = Callable[[NamedObject], Encoded]
 
 
 def kind_of(obj: object) -> str:
@@ -170,9 +173,13 @@ def _put_settings_on_device(optimizer: Optimizer, before: list[tuple[int, str, T
             group[key] = new
 
 
-def describe(named: NamedObject) -> Described:
+def encode_object(named: NamedObject) -> Encoded:
+    return encode(state_of(named.obj, plain=named.plain), in_parts=isinstance(named.obj, nn.Module))
+
+
+def describe(named: NamedObject, encoder: Encoder = encode_object) -> Described:
     """Return an object's entry and its tensors. Raises whatever reading its state does."""
-    encoded = encode(state_of(named.obj, plain=named.plain), in_parts=isinstance(named.obj, nn.Module))
+    encoded = encoder(named)
     if encoded.left_out and not encoded.tensors and not encoded.sharded and isinstance(named.obj, nn.Module):
         raise RecordError(encoded.left_out[0])
     fields: dict[str, Any] = {"kind": kind_of(named.obj), "type": type_of(named.obj), "variable": named.variable}

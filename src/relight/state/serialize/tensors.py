@@ -1,7 +1,8 @@
 """Tensors as the bytes that a safetensors file holds."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -29,12 +30,19 @@ SAFETENSORS_DTYPES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+Identity = tuple[int, object, object]  # It begins with the address.
+_form_of = attrgetter("dtype", "shape", "device")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Return whether a tensor of torch's own class is dense, and safetensors can hold it as it is."""
     is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
     return is_dense and tensor.dtype in SAFETENSORS_DTYPES
+
+
+def identities_of(tensors: Collection[Tensor]) -> Iterator[Identity]:
+    """Yield for each tensor what is the same in all that show the same memory in the same way, as tied weights do."""
+    return zip(map(Tensor.data_ptr, tensors), map(Tensor.stride, tensors), map(_form_of, tensors), strict=True)
 
 
 def why_unstorable(tensor: Tensor) -> str | None:

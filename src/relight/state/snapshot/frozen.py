@@ -1,6 +1,8 @@
 """Holding the tensors that training does not change once, beside the slots, and noticing when one changes after all."""
 
+import ctypes
 import errno
+import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from relight.record.shm import Location, SharedMemory
-from relight.state.serialize.tensors import SAFETENSORS_DTYPES, memory_at
+from relight.state.serialize.tensors import SAFETENSORS_DTYPES, identities_of, memory_at
 from relight.state.snapshot.slot_writer import non_finite_in
 from relight.state.snapshot.tensor_index import TensorIndex
 from relight.torch_utils import compat
@@ -19,6 +21,7 @@ from relight.util.cgroup import free_host_memory
 _MIN_BYTES = 64 << 10  # A smaller tensor is copied sooner than it is checked.
 _MAX_CHANGES_IN_A_ROW = 2
 _SAMPLED_WORDS = 32
+_MAX_SAMPLES_KEPT = 1 << 14
 _MAX_WHOLLY_COMPARED_BYTES = 16 << 20
 _COMPARED_BYTES = 1 << 20  # of a larger model, in each snapshot
 _WORD_BYTES = 8
@@ -162,22 +165,21 @@ def _fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, object]:
     sums: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.is_cpu:
-            contents[name] = _sample_of(tensor)
+            contents[name] = _sampled_words(tensor.data_ptr(), _span_of(tensor) * tensor.itemsize).tobytes()
         else:
             sums[tensor.device][name] = _sum_of(tensor)
     for by_name in sums.values():
         contents.update(zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True))
-    return {
-        name: (each.data_ptr(), each.dtype, each.shape, each.stride(), compat.version(each), contents[name])
-        for name, each in tensors.items()
-    }
+    values = tensors.values()
+    prints = zip(identities_of(values), map(compat.version, values), map(contents.get, tensors), strict=True)
+    return dict(zip(tensors, prints, strict=True))
 
 
-def _sample_of(tensor: Tensor) -> bytes:
-    count = _span_of(tensor) * tensor.itemsize // _WORD_BYTES
-    words = memory_at(tensor, count * _WORD_BYTES).cast("Q")
-    # The odd step moves the sample across the columns too.
-    return words[:: count // _SAMPLED_WORDS + 1 | 1].tobytes() + words[-1:].tobytes()
+@functools.lru_cache(_MAX_SAMPLES_KEPT)
+def _sampled_words(address: int, length: int) -> memoryview:
+    """Return a view of a few words of this memory. Read it only while a tensor lies there."""
+    words = memoryview((ctypes.c_char * (length - length % _WORD_BYTES)).from_address(address)).cast("B").cast("Q")
+    return words[:: -(len(words) // _SAMPLED_WORDS + 1 | 1)]  # The odd step moves the sample across the columns too.
 
 
 def _sum_of(tensor: Tensor) -> Tensor:

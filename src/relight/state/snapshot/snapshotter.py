@@ -20,9 +20,10 @@ from torch import Tensor
 from relight.record.checkpoint.shards import RankPart
 from relight.record.shm import PersistState, SharedMemory
 from relight.state.inventory import Inventory, State
+from relight.state.snapshot.encoding_cache import EncodingCache
 from relight.state.snapshot.frozen import FrozenTensors
 from relight.state.snapshot.slot_writer import SlotLayout, SlotWriter, indices_by, signature_of
-from relight.state.snapshot.tensor_index import TensorIndex
+from relight.state.snapshot.tensor_index import ModelIndex, TensorIndex
 from relight.torch_utils import compat
 from relight.torch_utils.devices import backend_of, on_stream
 from relight.torch_utils.warn_once import WarnOnce
@@ -73,7 +74,7 @@ class Snapshotter:
         self._writers = [SlotWriter(slot) for slot in memory.slots]
         self._frozen, self._frozen_bytes = FrozenTensors(memory), 0
         self._on_nan, self._on_shortage = on_nan, on_shortage
-        self._layout = SlotLayout({})
+        self._encodings, self._of_models, self._layout = EncodingCache(), ModelIndex(), SlotLayout({})
         self._copy: _PendingCopy | None = None
         self._setup_s = 0.0  # what the latest snapshot has spent on work that does not recur
         self._checker: threading.Thread | None = None
@@ -119,7 +120,8 @@ class Snapshotter:
         """
         self.wait()
         started = time.perf_counter()
-        index = TensorIndex(inventory := Inventory(state))
+        index = TensorIndex(inventory := Inventory(state, self._encodings.encode), self._of_models)
+        self._of_models = index.of_models
         frozen_at = self._frozen.select(index)
         frozen = {name: index.tensors.pop(at) for name, at in frozen_at.items()}
         self._setup_s = 0.0
