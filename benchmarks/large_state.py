@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def train(args):
     batches = iter(run.batches(batches) if run else batches)
     for step in range(run.step if run else 0, args.steps):
         stall_s = seconds(lambda: next(batches))
+        behind_s = seconds(join_snapshot_thread) if step % 2 else None
         if args.train == "all" and run and step == WARM_UP_STEPS + 1 and not os.path.exists("killed"):
             Path("killed").write_text(str(time.time()))
             os.kill(os.getpid(), signal.SIGKILL)
@@ -62,7 +64,13 @@ def train(args):
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         copy_s = seconds(lambda: [target.copy_(each) for target, each in zip(buffers, weights, strict=False)])
-        print(json.dumps({"stall_s": stall_s, "copy_s": copy_s}), flush=True)
+        print(json.dumps({"stall_s": stall_s, "behind_s": behind_s, "copy_s": copy_s}), flush=True)
+
+
+def join_snapshot_thread():
+    for thread in threading.enumerate():
+        if thread.name == "relight-snapshot":
+            thread.join()
 
 
 def memory_of(processes):
@@ -113,13 +121,19 @@ def observe(args, megabytes, *options, steps=None):
         return list(map(json.loads, output)), peaks, killed_at, written_at
 
 
+def with_quartiles(ratios):
+    low, median, high = statistics.quantiles(ratios)
+    return f"{median:.3f} ({low:.3f} to {high:.3f})"
+
+
 def with_frozen_base(args, megabytes):
     lines, (_, shared), _, _ = observe(args, megabytes, "--train", "head")
     steps = [line for line in lines if "stall_s" in line][WARM_UP_STEPS:]
-    low, median, high = statistics.quantiles(step["stall_s"] / step["copy_s"] for step in steps)
+    whole = [(step["stall_s"] + step["behind_s"]) / step["copy_s"] for step in steps if step["behind_s"]]
     return {
         "`copy_` of the model": f"{statistics.median(step['copy_s'] for step in steps) * 1e3:.0f} ms",
-        "Stall / `copy_`: median (quartiles)": f"{median:.3f} ({low:.3f} to {high:.3f})",
+        "Stall / `copy_`: median (quartiles)": with_quartiles(step["stall_s"] / step["copy_s"] for step in steps),
+        "The same with the work of the snapshot's thread": with_quartiles(whole),
         "Shared memory / model": f"{shared / (megabytes * 1e6):.2f}",
     }
 

@@ -16,7 +16,7 @@ from relight.record.shm import FrozenArea
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.inventory import State
 from relight.state.serialize.objects import NamedObject
-from relight.state.snapshot import encoding_cache, frozen, snapshotter
+from relight.state.snapshot import encoding_cache, frozen, slot_pool
 from relight.state.snapshot.snapshotter import Snapshotter
 from relight.util.errors import RecordError
 from support.protected import assert_same, state_of
@@ -159,7 +159,7 @@ def test_one_that_turns_nan_keeps_the_snapshot_from_counting(protect):
 
 def test_they_count_once_against_the_free_memory(protect, monkeypatch, capfd):
     tuning = FineTuning(protect())
-    monkeypatch.setattr(snapshotter, "free_host_memory", lambda: 3.3 * FROZEN_BYTES - tuning.memory.size)
+    monkeypatch.setattr(slot_pool, "free_host_memory", lambda: 3.3 * FROZEN_BYTES - tuning.memory.size)
     tuning.snapshot(2)
     assert (tuning.steps_in_slots(), capfd.readouterr().err) == ([1, 0], "")
 

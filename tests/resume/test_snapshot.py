@@ -1,8 +1,10 @@
 """Snapshots: what is in a slot, when it counts, and what happens where there is no room."""
 
+import copy
 import itertools
 import math
 import os
+import threading
 from contextlib import suppress
 
 import pytest
@@ -15,7 +17,7 @@ from relight.guard.errors import BadBatchError
 from relight.record.checkpoint.manifest import list_checkpoints
 from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.data_position import loader_cursor
-from relight.state.snapshot import snapshotter
+from relight.state.snapshot import slot_pool, slot_writer
 from relight.util.secrets import REMOVED, without_secrets
 from support import cuda_host, devices
 from support.devices import count_syncs
@@ -51,6 +53,51 @@ def test_the_slots_hold_the_last_two_states(with_loader, width, device, protect)
     protected, training = protect(snapshot_every=2), Training(device, width)
     training.run(None if with_loader else training.data)
     assert_same(in_slots(protected), {6: training.after[6], 4: training.after[4]})
+
+
+@pytest.fixture
+def slow_thread(monkeypatch):
+    """Has the snapshot's thread wait before it copies anything, until the event that is returned is set."""
+
+    def slow_copy(writer, indices, tensors):
+        if indices and threading.current_thread() is not threading.main_thread():
+            copied.append(len(indices))
+            may_copy.wait()
+        original(writer, indices, tensors)
+
+    original, may_copy, copied = slot_writer.SlotWriter.copy, threading.Event(), []
+    monkeypatch.setattr(slot_writer.SlotWriter, "copy", slow_copy)
+    yield may_copy, copied
+    may_copy.set()
+
+
+def test_a_large_optimizer_is_copied_beside_the_forward_pass_and_before_the_update(protect, slow_thread):
+    protected, training, (may_copy, copied) = protect(snapshot_every=4), Training("cpu", 500_000), slow_thread
+    expected = {}
+
+    def between(step):
+        if step == 4:  # The batch has come although nothing is copied yet. Without a wait, the update would be first.
+            expected.update(copy.deepcopy(training.optimizer.state_dict()["state"]))
+            threading.Timer(1, may_copy.set).start()
+
+    training.run(between=between, record=False)
+    protected.snapshotter.wait()
+    source = CheckpointReader.of_slot(protected.memory.newest_unlocked())
+    assert (source.step, copied) == (4, [12])
+    assert_same(source.state("optimizer")["state"], expected)
+
+
+def test_a_snapshot_does_not_count_if_the_script_changes_the_optimizer_meanwhile(protect, slow_thread):
+    protected, training, (may_copy, copied) = protect(snapshot_every=2), Training("cpu", 500_000), slow_thread
+
+    def reset_momentum(step):
+        if step == 2:
+            next(iter(training.optimizer.state.values()))["exp_avg"].zero_()
+            may_copy.set()
+            assert list(in_slots(protected)) == [0]
+
+    training.run(between=reset_momentum, record=False)
+    assert (list(in_slots(protected)), copied) == ([6, 4], [12])  # The later ones were copied at once.
 
 
 def test_the_first_snapshot_precedes_the_first_update(device, protect):
@@ -162,7 +209,7 @@ def test_an_error_in_the_middle_of_an_update_rescues_the_snapshot(protect):
 def test_without_room_for_two_slots(free_mb, message, steps_in_memory, steps_on_disk, protect, monkeypatch, capfd):
     protected = protect(snapshot_every=2)
     monkeypatch.setattr(
-        snapshotter, "free_host_memory", lambda: free_mb * 2**20 - sum(s.size for s in protected.memory.slots)
+        slot_pool, "free_host_memory", lambda: free_mb * 2**20 - sum(s.size for s in protected.memory.slots)
     )
     Training("cpu", width=100_000).run()
     said = capfd.readouterr().err

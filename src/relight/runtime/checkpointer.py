@@ -201,11 +201,10 @@ class Checkpointer(LoopListener):
             if not share.has_values:
                 return
             if self.snapshotter.has_slots:
+                self._writer.start()
                 options: dict[str, Any] = {"exact": exact, "overlap": overlap, "hold": hold, "part": part, "disk": disk}
                 self._say_failures(self.snapshotter.take(share, step, thorough=thorough, **options))
-            if self.snapshotter.has_slots:  # `take` may have had to give them up.
-                self._writer.start()
-            else:
+            if not self.snapshotter.has_slots:  # `take` may have had to give them up.
                 self._write_snapshot(share, exact, part)
 
     def snapshot_between_cells(self, *, has_trained: bool) -> None:

@@ -125,6 +125,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def learning_rate_of(optimizer: Optimizer | None, group: int = 0) -> float:
     """Return a group's learning rate, or NaN. One on a device would need a sync, and stays unknown."""
     rate = optimizer.param_groups[group].get("lr") if optimizer is not None and optimizer.param_groups else None

@@ -15,7 +15,7 @@ from relight.state.serialize import zero
 from relight.state.serialize.objects import NamedObject
 from relight.state.serialize.sharding import is_split
 from relight.torch_utils import dist_compat, distributed
-from relight.torch_utils.modules import modules_in, parameters_in, parameters_of, unwrap_optimizer
+from relight.torch_utils.modules import is_torchs_own, modules_in, parameters_in, parameters_of, unwrap_optimizer
 from relight.util.errors import RecordError
 
 
@@ -43,7 +43,7 @@ def without_replicas(state: Sequence[NamedObject], models: ModelRegistry) -> lis
     weights = [weight for ddp in world_wide_ddp(models) for weight in dist_compat.reduced_parameters(ddp)]
     tensors = list(weights)
     for named in state:
-        if isinstance(named.obj, Optimizer) and type(named.obj).__module__.startswith("torch.optim."):
+        if isinstance(named.obj, Optimizer) and is_torchs_own(named.obj):
             values = (value for weight in weights for value in named.obj.state.get(weight, {}).values())
             tensors += [value for value in values if type(value) is Tensor]
     addresses = frozenset(tensor.data_ptr() for tensor in tensors if not tensor.is_sparse and tensor.numel())

@@ -29,12 +29,12 @@ class EncodingCache:
         self._known: dict[str, _Known] = {}
 
     def encode(self, named: NamedObject) -> Encoded:
-        """Do what `encode_object` does."""
+        """Do what `encode_object` does, but the tensors may be the model's own, and not detached."""
         if not isinstance(named.obj, nn.Module) or (found := _signature_and_tensors(named.obj)) is None:
             return encode_object(named)
         signature, tensors = found
         if (known := self._known.get(named.name)) and known.signature == signature:
-            saved = map(Tensor.detach, map(tensors.__getitem__, known.positions.values()))
+            saved = map(tensors.__getitem__, known.positions.values())
             return replace(known.encoded, tensors=dict(zip(known.positions, saved, strict=True)))
         encoded = encode_object(named)
         by_identity = {identity: position for position, identity in enumerate(identities_of(tensors))}
