@@ -401,3 +401,22 @@ def test_tasks_that_share_no_process_group_are_trainings_of_their_own(project):
     report = project.report()
     assert sorted(each["status"] for each in report["trainings"]) == ["failed", "finished"]
     assert (report["status"], causes(report), width_in(report)) == ("failed", [("label-out-of-range", 4)], 4)
+
+
+@slow
+def test_an_optimizer_that_outlives_its_model_does_not_hide_the_last_whole_snapshot(project):
+    project.write("""
+        import gc, torch
+        def train():
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.Adam(model.parameters())
+            for batch in torch.utils.data.DataLoader(torch.ones(5, 2)):
+                model(batch).sum().backward()
+                optimizer.step()
+            return optimizer
+        optimizer = train()
+        gc.collect()
+    """)
+    project.relight("run", "--snapshot-every", "4", "sh", "-c", '"$0" train.py; exit 1', sys.executable)
+    checkpoint = project.report()["checkpoint"]
+    assert (checkpoint["step"], Path(checkpoint["weights"]).name) == (4, "model.safetensors")

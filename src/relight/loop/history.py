@@ -38,6 +38,11 @@ class Trained:
         return self.optimizer() is None and any(part() is None for part in (*self.layers, *self.loose))
 
     @property
+    def has_lost_its_model(self) -> bool:
+        """Whether its modules are gone. The optimizer may still have their weights, but not under their names."""
+        return bool(self.layers) and all(layer() is None for layer in self.layers)
+
+    @property
     def has_weights(self) -> bool:
         return self.optimizer() is not None or any(part() is not None for part in (*self.layers, *self.loose))
 

@@ -163,7 +163,8 @@ class LastSave:
         last_step = checkpointer.schedule.last_step or 0
         is_cheap = checkpointer.provider.automatic and checkpointer.snapshotter.has_slots and not self._events.rank
         is_whole = not (self._weights.spoiled or self._history.has_ended_by(last_step) or checkpointer.needs_all_ranks)
-        return is_cheap and is_whole and last_step != self._loop.step
+        has_model = not (self._history.latest and self._history.latest.has_lost_its_model)
+        return is_cheap and is_whole and has_model and last_step != self._loop.step
 
     def _state_to_rescue(self, error: BaseException | None) -> State:
         if not device_fault():  # Freeing a tensor after a device fault can abort the process.
