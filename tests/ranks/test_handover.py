@@ -26,6 +26,7 @@ ALONE = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=0"
 LAUNCHERS = {
     "nproc": ["--nproc", 2],
     "torchrun": ["--resume", *TORCHRUN, "--nproc-per-node=2"],
+    "pipeline": ["--resume", "sh", "-c", '"$@" | cat', "sh", *TORCHRUN, "--nproc-per-node=2"],
     "shell": ["--resume", "sh", "-c", f'{ALONE} "$0" "$@"; exit $?', sys.executable],
 }
 
@@ -33,9 +34,9 @@ LAUNCHERS = {
 class Paused:
     """A run of 30 or 60 steps, which waits in steps 9 and 14."""
 
-    def __init__(self, project, launcher, source, *options, env=()):
+    def __init__(self, project, launcher, source, env=()):
         self.project, self.ranks = project, 1 if launcher == "shell" else 2
-        command = [*RELIGHT, "run", "--dir", "run", "--snapshot-every", 4, *options, *LAUNCHERS[launcher]]
+        command = [*RELIGHT, "run", "--dir", "run", "--snapshot-every", 4, *LAUNCHERS[launcher]]
         self.process = project.start([*command, project.write(source)], env=ON_LOOPBACK | dict(env))
         self.wait_for(9)
 
@@ -114,11 +115,11 @@ def test_a_second_death_and_a_killed_writer_beside_a_restart_lose_nothing(projec
     assert digests(result) == undisturbed(project, 2, epochs=1)
 
 
-def test_without_a_restart_the_other_ranks_still_save_their_present_weights(project):
-    run = Paused(project, "torchrun", script(PAUSE, resumable=False, epochs=1), "--max-restarts", 0)
+def test_under_a_shell_that_hides_the_failure_rank_0_still_saves_its_present_weights(project):
+    run = Paused(project, "pipeline", script(PAUSE, resumable=False, epochs=1))
     run.kill_last_rank(9)
     result = run.finish()
-    assert (result.returncode != 0, run.state.handovers) == (True, [])
+    assert (result.returncode, run.state.restarts) == (0, 0)
     assert project.report("run")["checkpoint"]["step"] == 9
     assert "To resume from step 8" in result.stderr
 
@@ -136,3 +137,20 @@ def test_a_restart_that_is_refused_ends_only_once_the_snapshot_is_on_disk(projec
     assert "not restarting" in result.stderr
     assert "run/checkpoints/8" in result.stderr, result.stderr
     assert "being written" not in result.stderr
+
+
+def test_a_restart_says_so_if_the_snapshot_is_lost_before_it_is_loaded(project):
+    gate = "import os, time\nwhile os.path.exists('hold'): time.sleep(0.01)\n"
+    run = Paused(project, "shell", gate + script(PAUSE, resumable=False, epochs=1))
+    (project.path / "hold").touch()
+    writer = psutil.Process(run.state.writer.pid)
+    (project.path / "run/checkpoints").touch()  # No checkpoint can be written now.
+    with slow_disk(run.trainers):
+        run.kill_last_rank(9)
+        wait_until(lambda: run.state.restarts, "the command is started again")
+    wait_until(lambda: is_gone(writer), "the writer has given up")
+    (project.path / "run/checkpoints").unlink()
+    (project.path / "hold").unlink()
+    result = run.finish()
+    assert result.returncode == 0, result.stderr
+    assert "step 8 could not be written: File exists. The training goes on from step 0." in result.stderr

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import threading
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -20,6 +21,7 @@ from relight.state.data_position import loader_cursor
 from relight.state.snapshot import slot_pool, slot_writer
 from relight.util.secrets import REMOVED, without_secrets
 from support import cuda_host, devices
+from support.commands import wait_until
 from support.devices import count_syncs
 from support.protected import assert_same, state_of
 
@@ -98,6 +100,24 @@ def test_a_snapshot_does_not_count_if_the_script_changes_the_optimizer_meanwhile
 
     training.run(between=reset_momentum, record=False)
     assert (list(in_slots(protected)), copied) == ([6, 4], [12])  # The later ones were copied at once.
+
+
+def test_a_write_that_ends_after_the_threads_check_takes_the_snapshot_back(protect):
+    protected, training = protect(snapshot_every=2), Training("cpu", 500_000)
+
+    def reset_momentum(step):
+        if step == 2:
+            wait_until(lambda: not protected.snapshotter.busy, "the snapshot counts")
+            state = next(iter(training.optimizer.state.values()))
+            state["exp_avg"].zero_()
+            storage = weakref.ref(state["exp_avg_sq"].untyped_storage())
+            state["exp_avg_sq"] = state["exp_avg_sq"].clone()
+            assert storage() is None
+        if step == 3:
+            assert list(in_slots(protected)) == [0]
+
+    training.run(between=reset_momentum, record=False)
+    assert list(in_slots(protected)) == [6, 4]
 
 
 def test_the_first_snapshot_precedes_the_first_update(device, protect):

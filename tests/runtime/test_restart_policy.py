@@ -1,6 +1,7 @@
 """The supervisor's decisions, as tables. tests/resume/test_restart.py has restarts of real processes."""
 
 import json
+import random
 import signal
 
 import pytest
@@ -96,3 +97,15 @@ def test_an_incident_of_the_first_release_gets_the_same_decision(tmp_path, summa
     (incident,) = read_run_state(folder).stops
     old = Fault(incident=incident, crashed=False, under_way=True, batch=5, saved_step=0)
     assert RestartPolicy(3).decide(old, skipping=False).action == action
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_while_restarts_are_left_a_kill_at_a_new_step_is_restarted(seed):
+    """Ranks rely on that when they do without a rescue."""
+    seeded = random.Random(seed)
+    policy = RestartPolicy(max_restarts := seeded.randrange(4))
+    assert policy.has_restarts_left == bool(max_restarts)
+    for step in range(12):
+        is_sure = policy.has_restarts_left
+        decision = policy.decide(fault(step=step, saved_step=seeded.randrange(step + 1)), skipping=False)
+        assert decision.action == "restart" or not is_sure

@@ -12,6 +12,7 @@ from relight.record.checkpoint.manifest import Checkpoint
 from relight.record.config import RunConfig
 from relight.record.events.writer import Role
 from relight.record.folder import RunFolder
+from relight.record.launchers import is_launcher
 from relight.record.policy import DivergencePolicy, Policy
 from relight.record.rank_info import RankInfo
 from relight.record.resuming import saved_stacks
@@ -37,7 +38,8 @@ class Command:
     supervisor: ProcessId | None  # the process that has the last word on all trainings, if one has
     on_divergence: DivergencePolicy = "warn"
     resumes: bool = False
-    may_restart: bool = False
+    has_restarts_left: bool = False
+    may_hide_failure: bool = False  # as a shell does, which may exit with 0 after a failed training
     home: str = ""  # the working directory, to which the paths of the saved loops are relative
 
     @property
@@ -49,8 +51,8 @@ class Command:
         return self.supervisor is not None and self.supervisor.may_be_alive()
 
     def restarter_of(self, role: Role) -> ProcessId | None:
-        """Return the supervisor, if it restarts a trainer of this role that is killed."""
-        return self.supervisor if self.may_restart and (self.resumes or role is Role.OWN) else None
+        """Return the supervisor, or the agent that stands for it, if a killed trainer of this role is restarted."""
+        return self.supervisor if self.has_restarts_left and (self.resumes or role is Role.OWN) else None
 
     @classmethod
     def of(cls, config: RunConfig) -> "Command":
@@ -65,7 +67,8 @@ class Command:
             hang_timeout_s=config.hang_timeout_s and min(config.hang_timeout_s, sys.float_info.max),
             rank_info=config.rank_info,
             resumes=config.resumes,
-            may_restart=config.may_restart,
+            has_restarts_left=config.has_restarts_left,
+            may_hide_failure=config.program.is_command and not is_launcher(config.program.name),
             home=config.program.cwd or "",
             supervisor=ProcessId.current() if has_last_word else None,
         )

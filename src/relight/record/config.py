@@ -102,7 +102,7 @@ class RunConfig:
     reports_itself: bool = True  # False where one supervisor speaks for all ranks
     restarted: bool = False
     resumes: bool = False  # whether a script without a `Run` goes on from the folder's checkpoint
-    may_restart: bool = field(default=False, compare=False)  # whether a supervisor has restarts left
+    has_restarts_left: bool = field(default=False, compare=False)
     replay_of: str | None = None  # the run folder whose failure is to be replayed
     replay_batch: bool = True  # False: train up to the step, although its batch was recorded
 

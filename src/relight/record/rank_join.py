@@ -10,7 +10,7 @@ from relight.record.events.reader import RunState, read_run_state
 from relight.record.events.writer import EventWriter
 from relight.record.folder import RUNS, RunFolder, make_folder_of_runs, runs_at
 from relight.record.rank_info import RankInfo
-from relight.record.start import move_run, start_run, wait_for_writers
+from relight.record.start import move_run, start_run, wait_for_earlier_attempt
 from relight.util.errors import RecordError
 from relight.util.file_times import modified_at
 from relight.util.locks import locked_folder
@@ -40,7 +40,7 @@ def join_group(folder: RunFolder, run_state: RunState, rank_info: RankInfo, *, s
     """Record this rank, and the start of its attempt if it is the first to come. The caller keeps other ranks out."""
     is_restart = run_state.group is not None and run_state.group.attempt < rank_info.attempt
     if is_restart:
-        wait_for_writers(folder)
+        wait_for_earlier_attempt(folder)
         remove_unfinished(folder)
         EventWriter(folder).restarted(None)
     if is_restart or not run_state.group:

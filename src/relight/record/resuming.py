@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from relight.record.checkpoint.handover import UnwrittenCheckpoint, handed_over
+from relight.record.checkpoint.handover import UnwrittenCheckpoint, offered_snapshot
 from relight.record.checkpoint.manifest import LOOPS, Checkpoint, ManifestEntry, list_checkpoints
 from relight.record.config import Program
 from relight.record.events.reader import run_state_if_readable
@@ -60,7 +60,7 @@ def resume_point(folder: RunFolder, in_memory: Checkpoint | None = None) -> Chec
 
 
 def _states_in(folder: RunFolder) -> list[Checkpoint]:
-    unwritten = handed_over(folder)  # First: if its writers end meanwhile, it is on disk.
+    unwritten = offered_snapshot(folder)  # First: if its writers end meanwhile, it is on disk.
     return [*list_checkpoints(folder)[0], *filter(None, [unwritten])]
 
 

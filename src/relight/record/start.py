@@ -45,7 +45,7 @@ def move_run(events: EventWriter, program: Program, path: Path) -> None:
     left.forwarding.symlink_to(folder.path)
 
 
-def wait_for_writers(folder: RunFolder) -> None:
+def wait_for_earlier_attempt(folder: RunFolder) -> None:
     """Wait for the last snapshot of an earlier attempt. Raises RecordError if a checkpoint writer does not end."""
     if writer := wait_for_last_snapshot(folder, WRITER_WAIT_OF_NEW_RUN_S):
         where = display_path(folder.path)
@@ -92,7 +92,7 @@ def _checked_folder(path: Path) -> RunFolder:
     refuse_if_taken(path, run_state)
     if not os.access(path, os.W_OK):
         raise RecordError(f"cannot write the run folder {display_path(path)}: Permission denied. Name another one.")
-    wait_for_writers(folder)
+    wait_for_earlier_attempt(folder)
     remove_unfinished(folder)
     forget_failed_batch(folder)
     folder.note_reopened()

@@ -23,6 +23,7 @@ from relight.runtime.script_position import ScriptPosition
 from relight.state.inventory import State
 from relight.state.rescue import parameter_bytes, rescue
 from relight.supervisor.handover import can_hand_over, restart_follows
+from relight.supervisor.watchdog.watchdog import stop_request_in
 from relight.supervisor.writer import WriterProcess
 from relight.torch_utils.cuda import may_sync
 from relight.torch_utils.devices import device_fault
@@ -57,8 +58,11 @@ class LastSave:
 
         They go on from the last snapshot, which the checkpoint writer hands over. A rescue would keep them waiting.
         """
-        events, restarter = self._events, self._writer.restarter
-        if events.ranks == 1 or not (restarter and restarter.may_be_alive()):
+        events, command, restarter = self._events, self._writer.command, self._writer.restarter
+        if events.ranks == 1 or not (command and restarter and restarter.may_be_alive()):
+            return False
+        has_all_weights = not (events.rank or self._checkpointer.needs_all_ranks)  # Only such a rescue can be whole.
+        if has_all_weights and (command.may_hide_failure or stop_request_in(command.root)):
             return False
         with suppress(torch.AcceleratorError):
             self._checkpointer.snapshotter.wait()

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 
-from relight.record.checkpoint.handover import handed_over_slots, wait_for_earlier_writers
-from relight.record.checkpoint.manifest import POSITION, Checkpoint, list_checkpoints
+from relight.record.checkpoint.handover import offered_slots, wait_for_earlier_writers
+from relight.record.checkpoint.manifest import POSITION, Checkpoint, list_checkpoints, resumable_step
 from relight.record.config import Program
-from relight.record.events.reader import read_run_state
+from relight.record.events.reader import read_run_state, run_state_if_readable
 from relight.record.folder import RunFolder, runs_at
 from relight.record.rank_info import RankInfo
 from relight.record.shm import SharedMemory
@@ -15,7 +15,7 @@ from relight.state.checkpoint_reader import CheckpointReader
 from relight.state.provider import DeclaredState
 from relight.state.serialize.objects import type_of
 from relight.torch_utils import distributed
-from relight.util.console import say
+from relight.util.console import say, say_once
 from relight.util.errors import RecordError
 from relight.util.files import display_path
 from relight.util.format import listed
@@ -63,7 +63,7 @@ def newest_state(
         in_memory = None
     if in_memory:
         return in_memory
-    wait_for_earlier_writers(folder)
+    wait_for_disk(folder, rank_info)
     checkpoints, problems = list_checkpoints(folder)
     checkpoints = list(filter(suits, checkpoints))
     for checkpoint in _seen_by_all(folder, checkpoints, peers) if peers else checkpoints:
@@ -78,6 +78,14 @@ def newest_state(
     return None
 
 
+def wait_for_disk(folder: RunFolder, rank_info: RankInfo | None) -> None:
+    """Wait until the snapshot from before a restart is written, and say so if that has failed."""
+    wait_for_earlier_writers(folder)
+    unwritten = run_state_if_readable(folder).unwritten
+    if unwritten and not (rank_info and rank_info.rank) and (step := resumable_step(folder)) < unwritten[0]:
+        say_once(f"relight: {unwritten[1]} The training goes on from step {step}.")
+
+
 def _in_memory(
     folder: RunFolder, memory: SharedMemory, rank_info: RankInfo | None, peers: RankInfo | None
 ) -> CheckpointReader | None:
@@ -87,7 +95,7 @@ def _in_memory(
     """
     if rank_info is None and (slot := memory.newest_unlocked()):  # A writer may still be putting it on disk.
         return CheckpointReader.of_slot(slot)
-    with handed_over_slots(folder) as slots, suppress(OSError):  # The address space may be limited.
+    with offered_slots(folder) as slots, suppress(OSError):  # The address space may be limited.
         if len(slots) == (rank_info.size if rank_info else 1) and (peers or len(slots) == 1):
             return CheckpointReader.of_slots(slots, peers.rank if peers else 0)
     return None

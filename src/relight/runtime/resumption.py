@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from relight.record.checkpoint.handover import handed_over, wait_for_earlier_writers
+from relight.record.checkpoint.handover import offered_snapshot
 from relight.record.checkpoint.manifest import LOOPS, POSITION, TRAINING, Checkpoint
 from relight.record.events.reader import trainings_in
 from relight.record.events.writer import EventWriter, Role
@@ -15,6 +15,7 @@ from relight.runtime.loop_heads import own_frames
 from relight.runtime.own_program import own_program
 from relight.runtime.placement import Placement
 from relight.runtime.reentry import Reentry
+from relight.runtime.resume import wait_for_disk
 from relight.runtime.rewriting import rewritten_loops
 from relight.runtime.wiring import Training
 from relight.torch_utils import distributed
@@ -57,8 +58,8 @@ class Resumption:
         self._folder = events.folder
         events.resumable(training.gate.policy)
         in_memory = None if events.rank_info else left_in_memory(self._memory, events.folder)
-        if not handed_over(events.folder):
-            wait_for_earlier_writers(events.folder)
+        if not offered_snapshot(events.folder):
+            wait_for_disk(events.folder, events.rank_info)
         if (point := resume_point(events.folder, in_memory)) is None:
             training.checkpointer.discovered.switch_on()
             self._say_if_anew()

@@ -3,18 +3,22 @@
 record/checkpoint/handover.py is the side of those who read the slots.
 """
 
+import os
 import socket
 import time
 from collections.abc import Callable
 
 from relight.incidents.causes.catalogue import cause_named
-from relight.record.checkpoint.handover import wait_for_earlier_writers
+from relight.record.checkpoint.handover import earlier_writers, wait_for_earlier_writers
 from relight.record.checkpoint.manifest import LOOPS, POSITION, remove_unfinished
 from relight.record.checkpoint.persist import persist_position, persist_until_complete
+from relight.record.events.handovers import WRITING_MARK
 from relight.record.events.reader import ChangingRunState, RunState, run_state_if_readable
 from relight.record.events.writer import EventWriter
+from relight.record.folder import RunFolder
 from relight.record.shm import SharedMemory
 from relight.util.errors import RecordError
+from relight.util.linux import memfd_create
 from relight.util.process import ProcessId
 
 _CAUSE_WAIT_S = 2.0  # for a dead rank's agent or writer to record why it has died
@@ -59,27 +63,28 @@ def hand_over(memory: SharedMemory, events: EventWriter, finish_writing: Callabl
     wait_for_earlier_writers(folder)
     writers = run_state_if_readable(folder).writers
     deadline = time.monotonic() + _OTHER_RANKS_WAIT_S
-    events.handed_over(memory.descriptors)
+    events.handed_over(memory.descriptors, mark := memfd_create(WRITING_MARK))
     finish_writing()
     try:
         persist_until_complete(memory, folder)
     except RecordError as problem:
-        if any(handover.is_earlier for handover in run_state_if_readable(folder).open_handovers):
-            events.noted(f"Beside a restart, {problem}")
-        else:
+        events.handover_failed(memory.newest_first()[0].manifest()["step"], str(problem))
+        if not earlier_writers(folder):  # Otherwise it would count against the next attempt.
             events.not_saved(str(problem))
     persist_position(memory, folder)
-    events.handover_written()
-    if _wait_for_others(events, writers, deadline):
+    os.close(mark)
+    if _wait_for_others(folder, writers, deadline) == events.ranks:
         remove_unfinished(folder)  # the parts of snapshots that not all ranks had
 
 
-def _wait_for_others(events: EventWriter, writers: list[ProcessId], deadline: float) -> bool:
-    """Wait for the writers that have handed over, and for the rest until `deadline`. Return whether all are done."""
+def _wait_for_others(folder: RunFolder, writers: list[ProcessId], deadline: float) -> int:
+    """Wait until those that have handed over are done, and for the rest until `deadline`. Return how many have."""
     log = ChangingRunState()
     while True:
-        living = [writer for writer in writers if writer.runs_here()]
-        handovers = {each.process: each.is_written for each in log.of(events.folder).handovers}
-        if all(handovers.get(writer, time.monotonic() > deadline) for writer in living):
-            return sum(handovers.get(writer, False) for writer in writers) == events.ranks
+        living = {writer for writer in writers if writer.runs_here()}
+        handovers = [handover for handover in log.of(folder).handovers if handover.process in writers]
+        may_yet_come = time.monotonic() < deadline and living - {handover.process for handover in handovers}
+        is_on_record = any(handover.process.pid == os.getpid() for handover in handovers)  # The disk may be full.
+        if not is_on_record or not (may_yet_come or any(handover.is_writing for handover in handovers)):
+            return len(handovers)
         time.sleep(_POLL_S)

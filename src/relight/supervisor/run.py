@@ -30,7 +30,7 @@ from relight.record.resuming import (
     unfinished_run_of,
     why_no_position,
 )
-from relight.record.start import refuse_if_taken, wait_for_writers
+from relight.record.start import refuse_if_taken, wait_for_earlier_attempt
 from relight.report.start_warning import start_warning
 from relight.report.text import ending_text, resume_advice
 from relight.supervisor.launchers.base import Attempt, Launcher
@@ -71,7 +71,7 @@ def run(
         config = dataclasses.replace(config, folder_was_named=True)
         if RunFolder(folder).header.exists() and not rank_info:
             refuse_if_taken(folder, run_state_if_readable(run_folder := RunFolder.open(folder)))
-            wait_for_writers(run_folder)
+            wait_for_earlier_attempt(run_folder)
             check_resumable(run_folder, config.program.cwd or "")
     elif folder and resumes_on_request(RunFolder(folder)) and not run_state_if_readable(RunFolder(folder)).live:
         step = resume_points(RunFolder(folder))[0].step
@@ -120,7 +120,8 @@ class Supervisor:
         return exit_code
 
     def _run_attempt(self, config: RunConfig) -> Attempt:
-        return self._launcher.run_attempt(dataclasses.replace(config, may_restart=self._policy.has_restarts_left))
+        config = dataclasses.replace(config, has_restarts_left=self._policy.has_restarts_left)
+        return self._launcher.run_attempt(config)
 
     def _wrap_up(self, attempt: Attempt, *, is_restarted: bool) -> None:
         """Have the attempt's end said. Unless a restart follows, whatever was handed over has to be on disk first."""

@@ -5,7 +5,6 @@ serves a script under plain `python`.
 """
 
 import contextlib
-import functools
 import json
 import os
 import signal
@@ -18,6 +17,7 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
+from relight.record.checkpoint.handover import earlier_writers
 from relight.record.checkpoint.persist import (
     finalize_checkpoints,
     persist,
@@ -72,7 +72,7 @@ class WriterProcess:
     """The trainer's handle on its checkpoint writer, which is started once there is something to write."""
 
     def __init__(self, events: EventWriter, memory: SharedMemory, command: Command | None = None) -> None:
-        self._events, self._memory, self._command = events, memory, command
+        self._events, self._memory, self.command = events, memory, command
         self._socket: int | None = None
         self._earlier_request = ""
         self._process: ProcessId | None = None
@@ -80,7 +80,7 @@ class WriterProcess:
     @property
     def restarter(self) -> ProcessId | None:
         """The process that restarts the training if a trainer is killed."""
-        return self._command.restarter_of(self._events.role) if self._command else None
+        return self.command.restarter_of(self._events.role) if self.command else None
 
     def watch_on(self, stack_socket: int, earlier_request: str) -> None:
         """Make the writer the watchdog too, for a trainer that has no supervisor or agent of its own."""
@@ -110,7 +110,7 @@ class WriterProcess:
             events.rank_info,
             self._socket,
             handle,
-            None if self._socket is None else self._command,
+            None if self._socket is None else self.command,
             self._earlier_request,
             self.restarter,
         )
@@ -202,20 +202,31 @@ def _write_while_alive(trainer: ProcessId, memory: SharedMemory, events: EventWr
     The last write may still be under way on `disk`. The slots' locks do not keep this process's own threads out.
     """
     complained, next_look, next_write = False, 0.0, time.monotonic() + (0 if events.rank_info else save_every_s())
-    write = persist_wanted if events.rank_info else functools.partial(persist, periodic=True)
+    earlier = earlier_writers(events.folder)
+
+    def write() -> None:
+        nonlocal complained
+        try:
+            if events.rank_info:
+                persist_wanted(memory, events.folder)
+            else:
+                persist(memory, events.folder, periodic=True)
+        except RecordError as problem:
+            if not complained:
+                say(f"relight: {problem} Training goes on, and the snapshots stay in memory.")
+            complained = True
+
     while not trainer.wait(max(0, min(next_look, next_write) - time.monotonic())):
         if time.monotonic() >= next_look:
             next_look = give_way(memory, events) + time.monotonic()
         if time.monotonic() < next_write:
             continue
-        writing = disk.submit(write, memory, events.folder)
+        if earlier := [writer for writer in earlier if writer.runs_here()]:  # Waiting would hold a slot's lock.
+            next_write = time.monotonic() + _RANK_POLL_S
+            continue
+        writing = disk.submit(write)
         while futures.wait([writing], _DEATH_POLL_S).not_done:
             if not trainer.runs_here():
                 return
-        try:
-            writing.result()
-        except RecordError as problem:
-            if not complained:
-                say(f"relight: {problem} Training goes on, and the snapshots stay in memory.")
-            complained = True
+        writing.result()
         next_write = time.monotonic() + (_RANK_POLL_S if events.rank_info else save_every_s())

@@ -1,7 +1,7 @@
 """Reading a dead training's last snapshot from its checkpoint writers, so that a restart need not wait for the disk.
 
 The writers name their slots in the event log, and other processes of the same user open them through /proc. Nothing
-changes those slots any more. Once the writers have gone, the snapshot is on disk.
+changes those slots any more. The writers end once they have written the snapshot, or have failed to.
 """
 
 import os
@@ -15,6 +15,7 @@ from relight.record.checkpoint.manifest import LOOPS, POSITION, Checkpoint, Mani
 from relight.record.events.handovers import Handover
 from relight.record.events.reader import ChangingRunState, run_state_if_readable
 from relight.record.folder import RunFolder
+from relight.util.console import say_once
 from relight.util.process import ProcessId
 from relight.util.timeouts import WRITER_WAIT_OF_SUPERVISOR_S
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from relight.record.shm import Slot
 
 _POLL_S = 0.02
+_SILENT_WAIT_S = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ class UnwrittenCheckpoint(Checkpoint):
 
 
 @contextmanager
-def handed_over_slots(folder: RunFolder) -> Iterator[list["Slot"]]:
+def offered_slots(folder: RunFolder) -> Iterator[list["Slot"]]:
     """Yield each rank's slot with the newest snapshot from which all can go on. It is empty if there is none."""
     handovers = sorted(run_state_if_readable(folder).open_handovers, key=lambda handover: handover.rank)
     with ExitStack() as opened:
@@ -61,9 +63,9 @@ def handed_over_slots(folder: RunFolder) -> Iterator[list["Slot"]]:
         yield slots
 
 
-def handed_over(folder: RunFolder) -> Checkpoint | None:
+def offered_snapshot(folder: RunFolder) -> Checkpoint | None:
     """Describe the snapshot that the writers of a dead training offer, if they offer one."""
-    with handed_over_slots(folder) as slots:
+    with offered_slots(folder) as slots:
         return UnwrittenCheckpoint.of(slots, folder) if slots else None
 
 
@@ -80,16 +82,22 @@ def wait_for_last_snapshot(folder: RunFolder, timeout_s: float = WRITER_WAIT_OF_
     """Wait until a dead training's last snapshot is handed over or on disk. Return a writer that has taken too long."""
     deadline, writers = time.monotonic() + timeout_s, run_state_if_readable(folder).writers
     wait_for_handover(folder, writers, timeout_s)
-    if handed_over(folder):
+    if offered_snapshot(folder):
         return None
     return next((writer for writer in writers if not writer.wait(deadline - time.monotonic())), None)
 
 
+def earlier_writers(folder: RunFolder) -> list[ProcessId]:
+    """Return the living writers from before a restart. Until they end, the disk is theirs."""
+    return [handover.process for handover in run_state_if_readable(folder).open_handovers if handover.is_earlier]
+
+
 def wait_for_earlier_writers(folder: RunFolder) -> None:
-    """Wait for the writers from before a restart, unless this is one of them. Until they end, the disk is theirs."""
-    earlier = [handover.process for handover in run_state_if_readable(folder).open_handovers if handover.is_earlier]
-    if all(writer.pid != os.getpid() for writer in earlier):
-        for writer in earlier:
+    """Wait for the writers from before a restart, unless this is one of them."""
+    earlier = earlier_writers(folder)
+    for writer in earlier if all(writer.pid != os.getpid() for writer in earlier) else ():
+        if not writer.wait(_SILENT_WAIT_S):
+            say_once("relight: waiting until the snapshot from before the restart is on disk ...")
             writer.wait(WRITER_WAIT_OF_SUPERVISOR_S)
 
 

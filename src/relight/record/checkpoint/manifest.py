@@ -222,8 +222,11 @@ def draft_checkpoint(folder: RunFolder, rank: int = 0, ranks: int = 1) -> Iterat
 
 
 def remove_unfinished(folder: RunFolder) -> None:
-    """Remove what a killed writer has left. Call this only when no writer is alive but those that have handed over."""
-    if any(not handover.is_written for handover in run_state_if_readable(folder).open_handovers):
+    """Remove what a killed writer has left. Call this only when no writer is alive, or all have handed over.
+
+    It does nothing while one of those is still writing.
+    """
+    if any(handover.is_writing for handover in run_state_if_readable(folder).handovers):
         return
     for path in folder.checkpoints.glob(f"{UNFINISHED}*"):
         shutil.rmtree(path, ignore_errors=True)

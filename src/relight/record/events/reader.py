@@ -60,6 +60,7 @@ class RunState:
     exit_code: int | None = None
     writer: ProcessId | None = None
     handovers: list[Handover] = field(default_factory=list)  # those of earlier starts too
+    unwritten: tuple[int, str] | None = None  # the step of the last of them that has not reached the disk, and why
     device: str | None = None
     resumable: bool = False
     policy: str | None = None
@@ -216,6 +217,7 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
                 processes=[first],
                 trainings=run_state.trainings.next_start(run_state.program.cwd if run_state.program else None),
                 handovers=[replace(handover, is_earlier=True) for handover in run_state.handovers],
+                unwritten=run_state.unwritten,
                 earlier=earlier,
             )
         case "queued":
@@ -236,9 +238,8 @@ def _apply(event: dict[str, Any], run_state: RunState) -> RunState:
             run_state.writer = from_json(ProcessId, event["process"])
         case "handover":
             run_state.handovers.append(from_json(Handover, event))
-        case "handover-written":
-            for handover in run_state.handovers:
-                handover.is_written |= handover.process == from_json(ProcessId, event["process"])
+        case "handover-failed":
+            run_state.unwritten = event["step"], event["why"]
         case "resumable":
             run_state.resumable, run_state.under_way, run_state.policy = True, True, event["policy"]
         case "resume":

@@ -110,12 +110,12 @@ class EventWriter:
     def writer_started(self, writer: ProcessId) -> None:
         self._append("keeper", process=vars(writer))
 
-    def handed_over(self, descriptors: list[int]) -> None:
+    def handed_over(self, descriptors: list[int], mark: int) -> None:
         """Record that this checkpoint writer's slots can be read, through these descriptors, until it ends."""
-        self._append("handover", process=vars(ProcessId.current()), descriptors=descriptors, size=self.ranks)
+        self._append("handover", process=vars(ProcessId.current()), descriptors=descriptors, mark=mark, size=self.ranks)
 
-    def handover_written(self) -> None:
-        self._append("handover-written", process=vars(ProcessId.current()))
+    def handover_failed(self, step: int, why: str) -> None:
+        self._append("handover-failed", step=step, why=scrubbed(why, known_secrets(sys.argv)))
 
     def resumable(self, policy: str) -> None:
         """Record that the script uses a `Run`, and so may be restarted."""

@@ -68,7 +68,7 @@ class Snapshotter:
         self._encodings, self._of_models = EncodingCache(), ModelIndex()
         self._copy: _PendingCopy | None = None
         self._checker: threading.Thread | None = None
-        self._is_read: threading.Event | None = None  # tells when the thread has done with the script's tensors
+        self._in_thread: _PendingCopy | None = None  # from when the thread copies a part of it, to the next update
         self._streams: dict[torch.device, torch.Stream] = {}
         self._may_overlap = True
         self._non_finite: set[str] | None = None
@@ -132,7 +132,8 @@ class Snapshotter:
         copy = _PendingCopy(writer, manifest | ({"part": vars(part)} if part else {}), index, hold, disk, frozen_at)
         overlap = overlap and self._may_overlap and self._slots.may_page_lock and not is_limited
         starts_at_once = not hold and all(tensor.is_cpu for tensor in index.tensors.values())
-        copy.left_to_thread = sorted(index.moments) if overlap and self._is_large and starts_at_once else []
+        if overlap and self._is_large and starts_at_once:
+            copy.left_to_thread = sorted(index.of_torch_optimizers)
         try:
             self._start(copy, index.changed_only_by_update if overlap else set())
         except BaseException:
@@ -167,8 +168,7 @@ class Snapshotter:
 
     def before_update(self) -> None:
         """Wait for the copy before the weights change. For a copy from a device, only the device waits."""
-        if self._is_read and self._checker and self._checker.is_alive():
-            self._is_read.wait()
+        self._confirm_thread()
         self._slots.let_go_of_emptied()
         if copy := self._copy:
             torn = self._torn(copy) or bool(copy.left_to_thread)  # An interrupt has kept the thread from starting.
@@ -191,7 +191,7 @@ class Snapshotter:
         copy.spent_s += max((start.elapsed_time(done) / 1000 for _, start, done in copy.events), default=0)
         if self._is_large and not address_space_is_limited():
             self._checker = threading.Thread(target=self._commit, args=(copy,), name="relight-snapshot")
-            self._is_read = copy.is_read if copy.left_to_thread else None
+            self._in_thread = copy if copy.left_to_thread else None
             self._checker.start()
         else:
             self._commit(copy)
@@ -211,6 +211,7 @@ class Snapshotter:
                 self._drop()
             if self._checker:
                 self._checker.join()
+            self._confirm_thread()
 
     def close(self) -> None:
         """Give the memory back, and with it the snapshots."""
@@ -285,5 +286,21 @@ class Snapshotter:
             copy.writer.copy(copy.left_to_thread, copy.index.tensors)
             return not self._torn(copy)
         finally:
-            copy.index.tensors = {}
+            for alias in copy.index.tensors.values():  # It goes on counting the writes, without holding the memory.
+                alias.data = alias.new_empty(0)
             copy.is_read.set()
+
+    def _confirm_thread(self) -> None:
+        """Wait for the thread's copy, and take the snapshot back if the script has written to those tensors.
+
+        torch counts a write only at its end, so the thread cannot see one that is under way.
+        """
+        if (copy := self._in_thread) is None or self._checker is None:
+            return
+        if self._checker.is_alive():
+            copy.is_read.wait()
+        self._in_thread = None
+        if self._torn(copy):
+            self._checker.join()
+            with copy.writer.slot.held():
+                copy.writer.slot.invalidate()

@@ -69,7 +69,7 @@ class TensorIndex:
         self.tensors: dict[int, Tensor] = {}
         self.vital: set[int] = set()  # A NaN elsewhere, as in a metric of the user's, is no reason to doubt the state.
         self._objects: dict[str, tuple[dict[str, Any], dict[str, int]]] = {}
-        self.moments: set[int] = set()  # the state of torch's own optimizers, which nothing but an update touches
+        self.of_torch_optimizers: set[int] = set()  # their state, which they touch only in an update
         optimizer_state, trained = set[int](), list[Tensor]()
         for entry in inventory.entries:
             if (named := entry.named).name not in numbering.of_entries:
@@ -83,9 +83,9 @@ class TensorIndex:
                 optimizer_state.update(indices.values())
                 trained += parameters_of(named.obj)
                 if is_torchs_own(unwrap_optimizer(named.obj)):
-                    self.moments.update(index for key, index in indices.items() if key.startswith("state."))
+                    self.of_torch_optimizers.update(index for key, index in indices.items() if key.startswith("state."))
         self.weights = numbering.indices_of(trained)
-        self.moments -= self.weights
+        self.of_torch_optimizers -= self.weights
         self.changed_only_by_update = self.weights | optimizer_state
 
     def describe_at(self, locations: Mapping[int, object]) -> dict[str, dict[str, Any]]:
