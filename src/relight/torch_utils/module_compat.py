@@ -67,8 +67,8 @@ def state_outline(modules: list[nn.Module]) -> tuple[list[Any], list[Any]] | Non
     Returns None if any other code than torch's own has a part in it. `modules` is the whole tree. A large model has
     thousands, so no Python code runs for each.
     """
-    classes = list(map(type, modules))
-    distinct = dict(zip(map(object.__hash__, classes), classes, strict=True)).values()
+    classes = list(map(object.__hash__, map(type, modules)))  # A class itself may hold a model, in a closure.
+    distinct = dict(zip(classes, map(type, modules), strict=True)).values()
     if any(getattr(each, name) is not getattr(nn.Module, name) for each in distinct for name in _STATE_METHODS):
         return None
     attributes = list(map(vars, modules))
