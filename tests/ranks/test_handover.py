@@ -97,7 +97,9 @@ def test_a_restart_does_not_wait_for_the_disk(launcher, sharded, has_run, projec
     result = run.finish()
     assert result.stderr.count("resuming from step 8 of the snapshot in memory") == 1, result.stderr
     assert digests(result) == undisturbed(project, run.ranks, sharded=sharded, epochs=1)
-    assert [(each["cause"], each["action"]) for each in project.report("run")["incidents"]] == [("killed", "restarted")]
+    report = project.report("run")
+    assert [(each["cause"], each["action"]) for each in report["incidents"]] == [("killed", "restarted")]
+    assert (report["restarts"], report["resumes"]) == (1, [{"step": 8, "check": "same"}])
 
 
 def test_a_second_death_and_a_killed_writer_beside_a_restart_lose_nothing(project):

@@ -106,10 +106,10 @@ def test_three_ranks_keep_their_order_of_summation(project):
     assert (ends(project), project.report()["restarts"]) == (expected, 1), result.stderr
 
 
-@pytest.mark.parametrize("own_restarts", [0, 1], ids=["by relight", "by torchrun"])
-def test_a_launcher_is_restarted(own_restarts, project):
+def test_a_launcher_restarts_its_ranks_by_itself(project):
+    """tests/ranks/test_handover.py has the launcher that relight restarts."""
     expected = undisturbed(project)
-    command = [*TORCHRUN, "--nproc-per-node=2", f"--max-restarts={own_restarts}", "train.py"]
+    command = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "train.py"]
     variables = ON_LOOPBACK | {"KILL_AT": "11", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     result = project.relight("run", "--resume", "--snapshot-every=4", *command, env=variables)
     assert (result.returncode, ends(project)) == (0, expected), result.stderr

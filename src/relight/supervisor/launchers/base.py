@@ -41,5 +41,6 @@ def fault_of(folder: RunFolder, run_state: RunState) -> Fault:
     root = run_state.stops[0]
     rank = run_state.group.ranks[root.rank] if run_state.group and root.rank is not None else None
     crashed = bool(rank and rank.exit_code and -rank.exit_code in CRASHES and root.file is None)
-    batch, saved_step = rank.batch if rank else None, point.step if (point := resume_point(folder)) else 0
+    point = resume_point(folder)
+    batch, saved_step = rank.batch if rank else None, point.step if point else 0
     return Fault(incident=root, crashed=crashed, under_way=run_state.under_way, batch=batch, saved_step=saved_step)
