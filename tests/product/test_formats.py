@@ -18,6 +18,7 @@ import relight
 from relight.jobs.backends.kubernetes.roster import PodFiles
 from relight.jobs.index import find_job
 from relight.record.checkpoint.manifest import list_checkpoints
+from relight.record.events.reader import read_run_state
 from relight.record.failed_batch import read_failed_batch
 from relight.record.folder import RunFolder
 from relight.record.metrics import read_steps
@@ -137,6 +138,16 @@ def test_a_restart_and_a_diagnosis(old):
     report = Report.of(old("restarted")).to_json()
     assert (report["restarts"], found(report)) == (1, [("killed", "restarted", 2), ("non-finite", "stopped", 3)])
     assert report["incidents"][1]["op"] == "sqrt"
+
+
+def test_ranks_whose_writers_handed_their_snapshots_over(old):
+    run = old("handed-over")
+    report, run_state = Report.of(run).to_json(), read_run_state(run)
+    assert (report["status"], found(report)) == ("finished", [("killed", "restarted", 2), ("killed", "restarted", 4)])
+    assert ([each.rank for each in run_state.handovers], run_state.open_handovers) == ([1, 0, 1, 0], [])
+    assert run_state.unwritten == (2, "the snapshot of step 2 could not be written: File exists.")
+    assert relight.restore(model=(model := nn.Linear(1, 1, bias=False)), dir="run") == 4
+    assert model.weight.item() == 4
 
 
 def test_a_diverged_run(old):
