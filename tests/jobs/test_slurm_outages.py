@@ -1,6 +1,7 @@
 """A real controller that falls silent, and still carries out what it was asked meanwhile."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from relight.jobs.backends.slurm import allocation, commands
 from relight.jobs.index import find_job
 from relight.jobs.request import Resources
 from relight.util.errors import CommandError
-from support.commands import RELIGHT, wait_until
+from support.commands import RELIGHT, is_gone, wait_until
 from support.jobs import WAITING
 
 pytestmark = [pytest.mark.slow, pytest.mark.cold]
@@ -39,16 +40,37 @@ def test_a_job_whose_sbatch_got_no_answer_is_found_or_kept(jobs, project, slurm)
         assert jobs.json(status["job"])["dir"] == folder
 
 
+def head_of(job):
+    own = ["head", str(find_job(job).path)]
+    (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
+    return head
+
+
 def test_a_job_stops_in_time_and_is_requeued_once_when_the_controller_is_back(jobs, project, slurm):
     job = jobs.submit("--on=slurm", "--gpus=0", project.write(WAITING), "never")
     jobs.wait_for_log(job, "waiting")
-    own = ["head", str(find_job(job).path)]
-    (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
+    head = head_of(job)
     with slurm.silent():
         head.send_signal(signal.SIGUSR1)
         wait_until(lambda: "its time is nearly up" in jobs.log(job), "it stops")
     slurm.wait_for(job, "1", "RestartCnt")
+    wait_until(lambda: is_gone(head), "the first start has ended")
     assert "could not be requeued" not in jobs.log(job)
+
+
+def test_a_requeue_that_kills_its_own_scontrol_has_not_failed(jobs, project, slurm):
+    """Slurm signals all of the job's processes, and on a busy node scontrol is still one of them."""
+    lingering = f'#!/bin/sh\n{shutil.which("scontrol")} "$@" || exit\n[ "$1" != requeue ] || exec sleep 600\n'
+    (project.path / project.write(lingering, "bin/scontrol")).chmod(0o755)
+    variables = {"PATH": f"{project.path / 'bin'}:{os.environ['PATH']}"}
+    job = jobs.submit("--on=slurm", "--gpus=0", project.write(WAITING), "never", env=variables)
+    jobs.wait_for_log(job, "waiting")
+    (head := head_of(job)).send_signal(signal.SIGUSR1)
+    slurm.wait_for(job, "1", "RestartCnt")
+    wait_until(lambda: is_gone(head), "the first start has ended")
+    assert "could not be requeued" not in jobs.log(job)
+    assert "scontrol was ended by signal 15" in jobs.log(job)
+    assert jobs.json(job)["status"] in ("queued", "running")
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])

@@ -82,6 +82,8 @@ def call(
         raise CommandError(f"{command[0]} is not on the PATH. {hint}") from error
     except subprocess.TimeoutExpired as error:
         raise Unanswered(f"{command[0]} gave no answer in {timeout_s:g} s") from error
+    if done.returncode < 0:  # Inside a job, the signal with which Slurm ends or requeues it reaches the command too.
+        raise Unanswered(f"{command[0]} was ended by signal {-done.returncode}")
     if done.returncode:
         lines = os.fsdecode(done.stderr or done.stdout).strip().splitlines()
         said = (re.sub(r"^\w+: (?:error: |fatal: )?|^slurm_\w+ error: ", "", line) for line in lines)
