@@ -77,6 +77,19 @@ def test_a_plain_bug_in_the_script_gets_no_cause(error):
     assert recognize(error, [("train.py", "__init__")]) is None
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("progress = (step - warmup_steps) / (total_steps - warmup_steps)", "exception"),
+        ("return peak * step / args.warm_up_iters", "exception"),
+        ("return 0.1 ** (step // decay_steps)", "exception"),
+        ("warmup_epochs = warmup_steps // num_batches", "empty-dataset"),
+    ],
+)
+def test_a_schedule_that_divides_by_zero_is_no_empty_dataset(source, cause):
+    assert explain_text(f"{source}\nZeroDivisionError: division by zero").cause == cause
+
+
 def test_a_guess_gives_a_live_error_advice_but_no_cause():
     error = "RuntimeError: Unable to download the vocabulary"
     assert recognize(error) == (CAUSES["download-failed"], False, list(CAUSES["download-failed"].advice))
