@@ -14,7 +14,8 @@ from support.private import saving_every
 from support.ranks import ON_LOOPBACK
 
 SCRIPT = """
-import os, signal, time, torch, torch.distributed as dist
+import fcntl, os, signal, time, torch, torch.distributed as dist
+from pathlib import Path
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -39,6 +40,10 @@ for step, (x, y) in enumerate(DataLoader(data, 4)):
     if step in (65, 75) and "AWAIT_PRUNING_AT" in os.environ:
         while not os.path.exists(f"run/checkpoints/{step - 5}"):
             time.sleep(0.01)
+        for link in Path("/proc/self/fd").iterdir():  # A snapshot is left out while the writer holds its slot.
+            if link.exists() and "relight-slot" in os.readlink(link):
+                fcntl.lockf(int(link.name), fcntl.LOCK_EX)
+                fcntl.lockf(int(link.name), fcntl.LOCK_UN)
     optimizer.param_groups[0]["lr"] = number("RATE", 0.6) if 62 <= step < number("UNTIL", 9999) else 0.02
     loss = (trained(x) - y).square().mean()
     if "CEILING" in os.environ:

@@ -10,21 +10,27 @@ import torch
 from safetensors.torch import load_file
 
 import relight
+from relight.record.checkpoint import persist
 from relight.record.checkpoint.manifest import draft_checkpoint, list_checkpoints
+from relight.record.checkpoint.room import own_checkpoints
 from relight.record.checkpoint.shards import RankPart, publish
+from relight.record.config import Program
+from relight.record.events.writer import EventWriter
 from relight.record.folder import RunFolder
+from relight.record.start import start_run
 from relight.state.serialize.sharding import Templates, read_shards
 from relight.state.serialize.tensors import stored
 from relight.util.process import ProcessId
 from support.commands import CHECKOUT
 
 
-def hand_in(folder, part, tensors, kind="model", **shards):
-    with draft_checkpoint(folder, part.rank) as draft:
+def hand_in(folder, part, tensors, kind="model", step=5, created=None, **shards):
+    with draft_checkpoint(folder, part.rank if part else 0) as draft:
         state = {key: {"$tensor": key} for key in tensors}
         files = {key: stored(each) for key, each in tensors.items()}
         draft.add("model", files, kind=kind, type="Net", variable=None, state=state, **shards)
-        draft.seal(step=5, exact=True, notes=[], origin="snapshot", created=time.time(), process=ProcessId.current())
+        created = created or time.time()
+        draft.seal(step=step, exact=True, notes=[], origin="snapshot", created=created, process=ProcessId.current())
         return publish(draft, part)
 
 
@@ -39,6 +45,25 @@ def test_a_checkpoint_counts_only_when_every_rank_has_handed_in_the_same_one(tmp
     assert {key: each.tolist() for key, each in load_file(checkpoint.path / "ranks/2/model.safetensors").items()} == {
         "own": [2, 2, 2]
     }
+
+
+def test_the_checkpoint_from_before_a_divergence_is_not_pruned_while_another_rank_completes_it(tmp_path, monkeypatch):
+    folder, tensors = start_run(Program(name="train.py"), tmp_path).folder, {"w": torch.ones(1)}
+    first, second = (RankPart(name="a", rank=rank, size=2, first_has_weights=True) for rank in range(2))
+    created = time.time()
+    for step in (80, 90):
+        hand_in(folder, None, tensors, step=step)
+    EventWriter(folder).diverged(62, 1.0)
+    assert hand_in(folder, first, tensors, step=60, created=created).ranks == 1
+
+    def list_and_complete(folder):
+        listed = own_checkpoints(folder)
+        hand_in(folder, second, tensors, step=60)
+        return listed
+
+    monkeypatch.setattr(persist, "own_checkpoints", list_and_complete)
+    persist.prune(folder)
+    assert [(each.step, each.ranks) for each in own_checkpoints(folder)] == [(90, 1), (80, 1), (60, 2)]
 
 
 def test_parts_that_wait_in_vain_do_not_pile_up(tmp_path):

@@ -15,7 +15,7 @@ from relight.record.checkpoint.manifest import (
     list_checkpoints,
 )
 from relight.record.checkpoint.room import (
-    before_divergence,
+    kept_for_divergence,
     make_room_beside_script,
     own_checkpoints,
     periodic_checkpoints,
@@ -125,9 +125,9 @@ def prune(folder: RunFolder) -> None:
     older = own[own.index(snapshots[_KEPT - 1]) + 1 :] if len(snapshots) >= _KEPT else []
     kept = good + [checkpoint for checkpoint in own if checkpoint.resumes_on_request][:1]
     needless = [*good[1:-1], *(checkpoint for checkpoint in older if checkpoint not in kept)]
-    before_rise = before_divergence(folder) if needless else None
+    before_rise = kept_for_divergence(folder, own) if needless else []
     for checkpoint in needless:
-        if checkpoint != before_rise:
+        if checkpoint not in before_rise:
             discard(checkpoint)
 
 

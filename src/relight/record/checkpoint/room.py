@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -29,14 +29,23 @@ def own_checkpoints(folder: RunFolder) -> list[Checkpoint]:
 
 def before_divergence(folder: RunFolder) -> Checkpoint | None:
     """Return the newest checkpoint from before a divergence that the run has not got over. It is the one to keep."""
+    return next(iter(kept_for_divergence(folder, own_checkpoints(folder))), None)
+
+
+def kept_for_divergence(folder: RunFolder, listed: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Return those of the `listed` checkpoints that have the last step before such a divergence.
+
+    It takes the caller's listing, since another rank may by now have put the whole checkpoint in place of rank 0's.
+    """
     divergence = run_state_if_readable(folder).divergence
-    return divergence and next((each for each in own_checkpoints(folder) if each.step <= divergence.good_step), None)
+    earlier = [each for each in listed if divergence and each.step <= divergence.good_step]
+    return [each for each in earlier if each.step == earlier[0].step]
 
 
 def periodic_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     """Return the snapshots on disk, newest first, that a later one makes needless."""
-    kept = before_divergence(folder)
-    return [each for each in own_checkpoints(folder) if each.origin == "snapshot" and each != kept]
+    kept = kept_for_divergence(folder, own := own_checkpoints(folder))
+    return [each for each in own if each.origin == "snapshot" and each not in kept]
 
 
 def free_bytes(path: Path) -> float:
