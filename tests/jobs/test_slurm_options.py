@@ -103,7 +103,9 @@ def test_a_job_for_the_partition_in_the_variable_is_not_called_impossible(answer
 @pytest.mark.cold
 def test_slurm_grants_the_cores_and_gpus_that_were_meant(jobs, project, slurm):
     project.write('echo "got $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES $SLURM_OOM_KILL_STEP"', "show.sh")
-    slurm.call("scontrol", "create", "PartitionName=rich", "Nodes=n1,n2", "JobDefaults=DefCpuPerGPU=3")
+    slurm.call(
+        "scontrol", "create", "PartitionName=rich", "Nodes=n1,n2", "PreemptMode=OFF", "JobDefaults=DefCpuPerGPU=3"
+    )
     try:
         granted = {
             "--gpus=2": "2 0,1",
