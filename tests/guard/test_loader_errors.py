@@ -203,7 +203,9 @@ def test_a_spawned_worker_names_its_sample(project):
 
 @pytest.mark.slow
 def test_the_sample_that_crashes_a_worker(project):
-    source = STUCK.format(options=FORKED).replace("lock.acquire(), lock.acquire()", "ctypes.string_at(0)")
-    project.relight("run", project.write(source), "crashes")
+    """The batches are lists. If the worker dies while a tensor of its is received, torch does not tell of the crash."""
+    source = STUCK.format(options=f"{FORKED}, collate_fn=list").replace("torch.ones(2)", "[1.0, 1.0]")
+    source = source.replace("lock.acquire(), lock.acquire()", "ctypes.string_at(0)")
+    project.relight("run", project.write(source.replace("model(x)", "model(torch.tensor(x))")), "crashes")
     (incident,) = project.report()["incidents"]
     assert (incident["samples"], incident["samples_exact"]) == ([21], True)
