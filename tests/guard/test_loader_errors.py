@@ -203,7 +203,7 @@ def test_a_spawned_worker_names_its_sample(project):
 
 @pytest.mark.slow
 def test_the_sample_that_crashes_a_worker(project):
-    """The batches are lists. If the worker dies while a tensor of its is received, torch does not tell of the crash."""
+    """The batches are lists. A worker that dies while it hands a tensor over gives only a ConnectionResetError."""
     source = STUCK.format(options=f"{FORKED}, collate_fn=list").replace("torch.ones(2)", "[1.0, 1.0]")
     source = source.replace("lock.acquire(), lock.acquire()", "ctypes.string_at(0)")
     project.relight("run", project.write(source.replace("model(x)", "model(torch.tensor(x))")), "crashes")

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 import relight
 from relight.report.report import Report
+from support.commands import WITH_SUPPORT
 from support.private import saving_every
 from support.ranks import ON_LOOPBACK
 
 SCRIPT = """
 import fcntl, os, signal, time, torch, torch.distributed as dist
-from pathlib import Path
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -40,10 +40,10 @@ for step, (x, y) in enumerate(DataLoader(data, 4)):
     if step in (65, 75) and "AWAIT_PRUNING_AT" in os.environ:
         while not os.path.exists(f"run/checkpoints/{step - 5}"):
             time.sleep(0.01)
-        for link in Path("/proc/self/fd").iterdir():  # A snapshot is left out while the writer holds its slot.
-            if link.exists() and "relight-slot" in os.readlink(link):
-                fcntl.lockf(int(link.name), fcntl.LOCK_EX)
-                fcntl.lockf(int(link.name), fcntl.LOCK_UN)
+        from support.slots import slots_of
+        for link in slots_of(os.getpid()).values():  # A snapshot is left out while the writer holds its slot.
+            fcntl.lockf(int(link.name), fcntl.LOCK_EX)
+            fcntl.lockf(int(link.name), fcntl.LOCK_UN)
     optimizer.param_groups[0]["lr"] = number("RATE", 0.6) if 62 <= step < number("UNTIL", 9999) else 0.02
     loss = (trained(x) - y).square().mean()
     if "CEILING" in os.environ:
@@ -296,6 +296,6 @@ def test_after_a_rollback_the_growth_is_that_of_the_weights_that_came_back(prote
 def test_ranks_write_the_earlier_snapshot_again_if_its_checkpoint_was_pruned_during_the_rise(project):
     options = ["--dir=run", "--on-divergence=stop", "--nproc=2", "--snapshot-every=10"]
     variables = ON_LOOPBACK | saving_every(1e-6) | {"LAYOUT": "DDP", "CEILING": "200", "AWAIT_PRUNING_AT": "89"}
-    result = project.relight("run", *options, project.write(SCRIPT), env=variables)
+    result = project.relight("run", *options, project.write(SCRIPT), env=variables | WITH_SUPPORT)
     report = project.report("run")
     assert (actions(report), report["checkpoint"]["step"]) == ([("divergence", "stopped")], 60), result.stderr

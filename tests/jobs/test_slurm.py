@@ -9,7 +9,7 @@ import pytest
 from relight.jobs.index import find_job
 from relight.record.events.reader import read_run_state
 from support.commands import RELIGHT
-from support.jobs import TRAINING, WAITING, last_weights
+from support.jobs import TRAINING, WAITING, head_of, last_weights
 from support.services import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.cold]
@@ -130,9 +130,7 @@ def test_a_job_that_is_killed_outright_has_failed_and_can_be_submitted_again(job
     job = jobs.submit("--on=slurm", "--gpus=0", project.write(WAITING), "go")
     jobs.wait_for_log(job, "waiting")
     supervisor = psutil.Process(read_run_state(find_job(job).run).processes[0].pid)
-    own = ["head", str(find_job(job).path)]
-    (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
-    for process in (head, supervisor, *supervisor.children(recursive=True)):
+    for process in (head_of(job), supervisor, *supervisor.children(recursive=True)):
         process.kill()
     assert jobs.wait_for_end(job, "failed")["incidents"][0]["cause"] == "killed"
     (project.path / "go").touch()

@@ -5,15 +5,13 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from relight.jobs.backends.slurm import allocation, commands
-from relight.jobs.index import find_job
 from relight.jobs.request import Resources
 from relight.util.errors import CommandError
 from support.commands import RELIGHT, is_gone, wait_until
-from support.jobs import WAITING
+from support.jobs import WAITING, head_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.cold]
 
@@ -38,12 +36,6 @@ def test_a_job_whose_sbatch_got_no_answer_is_found_or_kept(jobs, project, slurm)
         assert status["status"] == "queued"
         assert slurm.call("squeue", "-h", "-j", status["job"], "-O", "StdOut:999").endswith(f"/{folder}/jobs/1/job.log")
         assert jobs.json(status["job"])["dir"] == folder
-
-
-def head_of(job):
-    own = ["head", str(find_job(job).path)]
-    (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
-    return head
 
 
 def test_a_job_stops_in_time_and_is_requeued_once_when_the_controller_is_back(jobs, project, slurm):

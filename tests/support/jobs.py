@@ -4,6 +4,8 @@ import json
 import time
 from contextlib import suppress
 
+import psutil
+
 from relight.jobs.client import JobClient
 from relight.jobs.index import all_jobs, find_job
 from relight.jobs.status import status_of
@@ -51,6 +53,13 @@ TRAINING = """
     print(f"rank {rank} ends with weights {hashlib.sha256(weights.encode()).hexdigest()}")
 """
 _POLL_S = 0.5
+
+
+def head_of(job):
+    """Return the process that a job's batch script has started."""
+    own = ["head", str(find_job(job).path)]
+    (head,) = [each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[2:4] == own]
+    return head
 
 
 class Jobs:

@@ -128,7 +128,7 @@ RULES = {
     "a mean over nothing": Rule(
         "empty-dataset",
         r"^ZeroDivisionError",
-        source=r"[/%]=? *(?!.*(?:warm_?up|decay))"  # A phase of a schedule has no length because of a setting.
+        source=r"[/%]=? *(?!.*(?:warm_?up|decay))"  # A warm-up or decay of 0 steps comes from a setting.
         r"\(*(?:float\()?(?:len\(|[\w.]*(?:count|cnt|num_|total|size|steps?\b|batch|iter|sample|_n\b))",
     ),
     "a hook with other arguments": Rule(

@@ -33,9 +33,10 @@ def before_divergence(folder: RunFolder) -> Checkpoint | None:
 
 
 def kept_for_divergence(folder: RunFolder, listed: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Return those of the `listed` checkpoints that have the last step before such a divergence.
+    """Return those of the `listed` checkpoints that have the last step before a divergence, if the run has one.
 
-    It takes the caller's listing, since another rank may by now have put the whole checkpoint in place of rank 0's.
+    Pass the listing from which you discard. In a later one, another rank may have replaced rank 0's weights with the
+    whole checkpoint, at the same path.
     """
     divergence = run_state_if_readable(folder).divergence
     earlier = [each for each in listed if divergence and each.step <= divergence.good_step]
